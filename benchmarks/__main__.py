@@ -1,0 +1,121 @@
+"""Times the workloads or the sweep, checks each result, and prints a table."""
+
+import argparse
+import csv
+import math
+import re
+import statistics
+from pathlib import Path
+
+import lanefold
+import torch
+from tqdm import tqdm
+
+from benchmarks import cases, contenders
+from benchmarks.timing import race
+from benchmarks.verify import verify
+
+RIVALS = ("stock", "compile", "numpy", "cub")
+# Below this many elements, stock is also timed before the swap-in is ever registered.
+SMALL = 1 << 16
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suite", nargs="?", default="workloads", choices=["workloads", "sweep"])
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--only", type=re.compile, default="", help="a pattern for cases' names")
+    parser.add_argument(
+        "--against",
+        nargs="*",
+        choices=[name for name in contenders.MAKERS if name not in ("stock", "lanefold")],
+        help="what to time besides stock and the swap-in (default: compile, numpy or cub, floor)",
+    )
+    parser.add_argument("--megabytes", type=float, default=64, help="of input, for the sweep")
+    parser.add_argument(
+        "--dtype",
+        default="float32",
+        choices=[
+            "uint8",
+            "int8",
+            "int16",
+            "int32",
+            "int64",
+            "float16",
+            "bfloat16",
+            "float32",
+            "float64",
+        ],
+        help="for the sweep",
+    )
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each contender and case")
+    parser.add_argument("--csv", type=Path, help="a file that gets each row as it is measured")
+    args = parser.parse_args()
+    if args.against is None:
+        args.against = ["compile", "cub" if args.device.type == "cuda" else "numpy", "floor"]
+    suite = (
+        cases.workloads()
+        if args.suite == "workloads"
+        else cases.sweep(int(args.megabytes * 2**20), getattr(torch, args.dtype))
+    )
+    args.cases = [case for case in suite if args.only.search(case.name)]
+    if not args.cases:
+        parser.error(f"no case matches {args.only.pattern!r}")
+    return args
+
+
+def measure(case: cases.Case, names: list[str], args: argparse.Namespace) -> dict[str, float]:
+    x = case.make_input(args.device)
+    if "lanefold" in names:
+        verify(case, x)
+    made = {name: contenders.MAKERS[name](case, x) for name in names}
+    return race({name: c for name, c in made.items() if c}, args.device, args.seconds)
+
+
+def ratios(times: dict[str, float]) -> dict[str, float]:
+    best = min(times[name] for name in RIVALS if name in times)
+    bases = {"x stock": times["stock"], "x best": best, "of floor": times.get("floor", math.nan)}
+    return {name: base / times["lanefold"] for name, base in bases.items()}
+
+
+def main() -> None:
+    args = parse()
+    names = ["stock", *dict.fromkeys(args.against), "lanefold"]
+    hardware = (
+        torch.cuda.get_device_name(args.device)
+        if args.device.type == "cuda"
+        else f"{torch.get_num_threads()} threads, {lanefold.instruction_set()}"
+    )
+    print(f"torch {torch.__version__}, {hardware}; times in microseconds")
+    untouched = {
+        case: measure(case, ["stock"], args)["stock"]
+        for case in args.cases
+        if math.prod(case.shape) < SMALL
+    }
+
+    header = ["case", *names, "x stock", "x best", "of floor"]
+    print(f"{header[0]:26}" + "".join(f"{name:>11}" for name in header[1:]))
+    rows: list[list[object]] = [list(header)]
+    all_ratios = []
+    for case in tqdm(args.cases, leave=False, disable=None):
+        times = measure(case, names, args)
+        times["stock"] = min(times["stock"], untouched.get(case, math.inf))
+        all_ratios.append(ratios(times))
+        cells = [f"{times[name] * 1e6:.1f}" if name in times else "-" for name in names]
+        cells += ["-" if math.isnan(r) else f"{r:.2f}" for r in all_ratios[-1].values()]
+        tqdm.write(f"{case.name:26}" + "".join(f"{cell:>11}" for cell in cells))
+        rows.append([case.name, *cells])
+        if args.csv:
+            with args.csv.open("w", newline="") as file:
+                csv.writer(file).writerows(rows)
+
+    for name in all_ratios[0]:
+        values = [row[name] for row in all_ratios]
+        if not math.isnan(values[0]):
+            worst = args.cases[values.index(min(values))].name
+            mean = statistics.geometric_mean(values)
+            print(f"{name}: geometric mean {mean:.2f}, worst {min(values):.2f} ({worst})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""The ways of computing a case. Each maker returns None for a case that it has no form for."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import lanefold
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import cub
+from benchmarks.cases import Case
+from benchmarks.timing import Contender
+
+
+def as_tensors(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def traffic(case: Case, x: Tensor) -> tuple[int, int]:
+    """The fewest bytes that a case reads, and that it writes."""
+    results = as_tensors(getattr(torch, case.op)(x.to("meta"), **case.keywords()))
+    return x.numel() * x.itemsize, sum(result.nbytes for result in results)
+
+
+def stock(case: Case, x: Tensor) -> Contender:
+    return Contender(partial(getattr(torch, case.op), x, **case.keywords()))
+
+
+def swapped(case: Case, x: Tensor) -> Contender:
+    return Contender(stock(case, x).call, lanefold.enabled)
+
+
+def wrapper(case: Case, x: Tensor) -> Contender:
+    return Contender(partial(getattr(lanefold, case.op), x, **case.keywords()))
+
+
+def torch_ops(case: Case, x: Tensor) -> Contender:
+    packet = getattr(torch.ops.lanefold, case.op)
+    op = packet.dim if case.op in ("max", "min") and case.dims else packet.default
+    return Contender(partial(op, x, **case.keywords()))
+
+
+def compiled(case: Case, x: Tensor) -> Contender:
+    torch.compiler.reset()
+    op, keywords = getattr(torch, case.op), case.keywords()
+    return Contender(partial(torch.compile(lambda x: op(x, **keywords), dynamic=False), x))
+
+
+def numpy(case: Case, x: Tensor) -> Contender | None:
+    if x.device.type != "cpu" or case.dtype == torch.bfloat16 or case.op in ("cummax", "cummin"):
+        return None
+    array = x.numpy()
+    keywords: dict[str, Any] = {"axis": case.keywords().get("dim")}
+    if case.out_dtype is not None:
+        keywords["dtype"] = torch.empty(0, dtype=case.out_dtype).numpy().dtype
+    with_index = {"max": "amax_argmax", "min": "amin_argmin"} if case.dims else {}
+    steps = [
+        partial(
+            getattr(np, name), array, **keywords, **{"ddof": 1} if name in ("var", "std") else {}
+        )
+        for name in with_index.get(case.op, case.op).split("_")
+    ]
+    return Contender(lambda: [step() for step in steps])
+
+
+def floor(case: Case, x: Tensor) -> Contender:
+    """As many bytes through warm memory: a device copy on a GPU, a read and a fill on the CPU."""
+    read, written = traffic(case, x)
+    if x.device.type != "cpu":
+        source = torch.rand(max((read + written) // 8, 1), device=x.device)
+        return Contender(partial(torch.empty_like(source).copy_, source))
+    source, target = torch.rand(max(read // 4, 1)), torch.zeros(max(written // 4, 1))
+    return Contender(lambda: (source.sum(), target.fill_(1)))
+
+
+MAKERS: dict[str, Callable[[Case, Tensor], Contender | None]] = {
+    "stock": stock,
+    "compile": compiled,
+    "numpy": numpy,
+    "cub": cub.contender,
+    "floor": floor,
+    "lanefold": swapped,
+    "torch.ops": torch_ops,
+    "lanefold.X": wrapper,
+}

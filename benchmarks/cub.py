@@ -1,0 +1,50 @@
+"""CUB as a contender, on the float32 rows that it has an algorithm for. It needs nvcc."""
+
+import ctypes
+import functools
+import subprocess
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.cases import Case
+from benchmarks.timing import Contender
+
+
+@functools.cache
+def library(architecture: int) -> ctypes.CDLL:
+    source = Path(__file__).with_name("cub.cu")
+    target = source.parents[1] / "build" / f"cub_sm_{architecture}.so"
+    if not target.exists() or target.stat().st_mtime < source.stat().st_mtime:
+        target.parent.mkdir(exist_ok=True)
+        flags = ["-O3", "-std=c++17", f"-arch=sm_{architecture}", "-shared", "-Xcompiler=-fPIC"]
+        subprocess.run(["nvcc", *flags, source, "-o", target], check=True)
+    return ctypes.CDLL(str(target))
+
+
+def contender(case: Case, x: Tensor) -> Contender | None:
+    along_rows = not case.dims or [dim % x.dim() for dim in case.dims] == [x.dim() - 1]
+    length = x.shape[-1] if case.dims else x.numel()
+    rows = x.numel() // length
+    served = case.op in ("sum", "amax", "amin") or (case.op == "cumsum" and rows == 1)
+    plain = x.dtype == torch.float32 and case.out_dtype is None and x.is_contiguous()
+    if not (x.is_cuda and served and along_rows and plain and x.numel() < 2**31):
+        return None
+
+    major, minor = torch.cuda.get_device_capability(x.device)
+    algorithm = getattr(library(10 * major + minor), f"cub_{case.op}")
+    pointer, count = ctypes.c_void_p, ctypes.c_int
+    algorithm.argtypes = [pointer, pointer, pointer, pointer, count, count, pointer]
+    out = x.new_empty(x.numel() if case.op == "cumsum" else rows)
+    size = ctypes.c_size_t()
+    rest = (x.data_ptr(), out.data_ptr(), rows, length, torch.cuda.current_stream().cuda_stream)
+
+    def call(scratch: Tensor | None) -> Tensor:
+        address = None if scratch is None else scratch.data_ptr()
+        if status := algorithm(address, ctypes.byref(size), *rest):
+            raise RuntimeError(f"CUB failed with CUDA error {status}")
+        return out
+
+    call(None)
+    return Contender(functools.partial(call, x.new_empty(size.value + 1, dtype=torch.uint8)))

@@ -1,0 +1,39 @@
+"""Checks what lanefold gives for a case against stock torch in float64."""
+
+import lanefold
+import torch
+from torch import Tensor
+
+from benchmarks.cases import Case
+from benchmarks.contenders import as_tensors, stock
+
+
+def verify(case: Case, x: Tensor) -> None:
+    """Raises AssertionError unless the swap-in serves the case, and serves it right."""
+    lanefold.reset_stats()
+    with lanefold.enabled():
+        results = as_tensors(stock(case, x).call())
+    if lanefold.stats() != {case.op: lanefold.OpStats(served=1)}:
+        raise AssertionError(f"{case.name} was not served: {lanefold.stats()}")
+
+    op, keywords = getattr(torch, case.op), case.keywords()
+    floating = results[0].is_floating_point()
+    if floating:
+        keywords.pop("dtype", None)
+        x = x.double()
+    expected = as_tensors(op(x, **keywords))
+    selects = "max" in case.op or "min" in case.op
+    magnitudes = expected if selects or not floating else as_tensors(op(x.abs(), **keywords))
+    for result, right, magnitude in zip(results, expected, magnitudes, strict=True):
+        if selects or not floating:
+            wrong = result != right
+        else:
+            # One rounding to the result's type, and the accumulator's over a deep tree. A product
+            # rounds once for each factor, which averages out to the root of their number.
+            kind = torch.finfo(result.dtype)
+            steps = 64 + (x.numel() ** 0.5 if "prod" in case.op else 0)
+            relative = kind.eps + steps * min(kind.eps, torch.finfo(torch.float32).eps)
+            allowed = relative * torch.maximum(magnitude.abs(), right.abs()) + kind.tiny
+            wrong = ~((result - right).abs() <= allowed)
+        if wrong.any():
+            raise AssertionError(f"{case.name}: {int(wrong.sum())} results are wrong")

@@ -1,0 +1,52 @@
+#include "cpu/host.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include "cpu/kernels.h"
+#include "plan/arithmetic.h"
+
+namespace lanefold::cpu {
+
+const InstructionSet& instruction_set() {
+#define LF_INSTRUCTION_SET(name) \
+  InstructionSet { #name, name::scan_kernels, name::reduce_kernels, name::converter }
+  static const InstructionSet chosen = [] {
+#ifdef __x86_64__
+    // torch believes ATEN_CPU_CAPABILITY even if the processor falls short of it.
+    const std::string allowed = at::get_cpu_capability();
+    if (allowed == "AVX512" && __builtin_cpu_supports("avx512bw"))
+      return LF_INSTRUCTION_SET(avx512);
+    if (allowed.starts_with("AVX") && __builtin_cpu_supports("avx2"))
+      return LF_INSTRUCTION_SET(avx2);
+#endif
+    return LF_INSTRUCTION_SET(baseline);
+  }();
+#undef LF_INSTRUCTION_SET
+  return chosen;
+}
+
+int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
+  at::parallel_for(0, count, plan::ceil_div(count, threads), work);
+}
+
+Scratch::Scratch(i64 bytes) {
+  const auto block = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
+  data_ = {block, static_cast<std::byte*>(block->get())};
+}
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] i64 bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  size_t space = bytes;
+  if (space >= 2 * kHugePage && std::align(kHugePage, kHugePage, data, space) != nullptr) {
+    madvise(data, space / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+}
+
+}  // namespace lanefold::cpu

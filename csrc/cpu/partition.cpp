@@ -1,0 +1,137 @@
+#include "cpu/partition.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/host.h"
+#include "cpu/staging.h"
+#include "plan/arithmetic.h"
+
+namespace lanefold::cpu {
+namespace {
+
+using plan::ceil_div;
+using plan::Dtype;
+using plan::Job;
+using plan::round_up;
+
+// Less work than this for each thread does not repay waking it.
+constexpr i64 kElementsPerThread = 16 << 10;
+// A chunk has enough elements to hide its merge, and enough positions that its states are small
+// beside it. Few chunks keep the serial sum of their totals accurate.
+constexpr i64 kChunkElements = 16 << 10;
+constexpr i64 kMinChunkPositions = 256;
+constexpr i64 kMaxChunks = 1024;
+// A multiple of every vector width and run length, so that cutting there regroups nothing.
+constexpr i64 kWholeRuns = 16;
+// A block with fewer elements costs more to set up than to gather.
+constexpr i64 kSmallBlock = 64;
+// Threads that share a row of columns get this many each, to keep off each other's cache lines.
+constexpr i64 kMinColumns = 64;
+// With this many groups for each thread, an odd one hardly matters.
+constexpr i64 kGroupsPerThread = 8;
+
+const Kernels& choose_kernels(const plan::Problem& problem) {
+  const InstructionSet& set = instruction_set();
+  const auto find = plan::job_of(problem.fold) == Job::kScan ? set.scan : set.reduce;
+  const Kernels& kernels = find(problem.fold, problem.element);
+  const bool outgrown = (kernels.laws & (kIndexed | kScaled)) && kernels.index_bytes == 4 &&
+                        problem.length() > plan::narrow_index_reach(kernels.laws);
+  if (!outgrown) return kernels;
+  return find(problem.fold, plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong);
+}
+
+}  // namespace
+
+Partition::Partition(const plan::Problem& problem)
+    : problem(problem), kernels(choose_kernels(problem)), length(problem.length()) {
+  const i64 least =
+      std::max({kChunkElements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
+  chunk = kernels.laws & kSerial ? length : round_up(least, kWholeRuns);
+  chunks = ceil_div(length, chunk);
+  choose_across();
+  choose_staging();
+  choose_groups();
+}
+
+void Partition::choose_across() {
+  const plan::Dims& kept = problem.kept;
+  const i64 block = problem.axis.back().size * kept.back().size;
+  gathered = problem.axis.rank() > 1 && block < kSmallBlock;
+  const plan::Dim* chosen = &kept.back();
+  if (length * kept.back().size < kSmallBlock) {
+    chosen = std::ranges::max_element(kept, {}, &plan::Dim::size);
+    if (chosen->size < 4 * kept.back().size) chosen = &kept.back();
+  }
+  across = *chosen;
+  for (const plan::Dim& dim : kept) {
+    if (&dim != chosen) outer.push_back(dim);
+  }
+}
+
+void Partition::choose_staging() {
+  const bool scan = plan::job_of(problem.fold) == Job::kScan;
+  for (int operand = 0; operand < kOperands; ++operand) {
+    const bool along_axis = !problem.columns && (scan || operand == kInput);
+    const plan::Dim& width = along_axis ? problem.axis.back() : across;
+    staged[operand] =
+        problem.data[operand] != nullptr && ((width.size > 1 && width.stride[operand] != 1) ||
+                                             problem.dtype[operand] != kernels.dtype[operand]);
+  }
+  staged[kInput] |= gathered || problem.element != kernels.dtype[kInput];
+}
+
+bool Partition::one_state_per_line() const {
+  return plan::job_of(problem.fold) == Job::kScan && !problem.columns;
+}
+
+void Partition::choose_groups() {
+  const bool scan = plan::job_of(problem.fold) == Job::kScan;
+  const bool buffered = staged[kInput] || (scan && std::ranges::count(staged, true) > 0);
+  const i64 run = gathered ? length : problem.axis.back().size;
+  threads = static_cast<int>(
+      std::clamp<i64>(problem.lines() * length / kElementsPerThread, 1, thread_count()));
+
+  const i64 states = sizeof(GroupStates) / kernels.state_bytes;
+  i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), kStagedElements);
+  if (problem.columns) {
+    if (buffered) most = std::min(most, kStagedElements / kWholeRuns);
+  } else {
+    most = std::clamp<i64>((buffered ? kStagedElements : 4 * kChunkElements) / run, 1, most);
+    if (most > kernels.lanes) most -= most % kernels.lanes;
+  }
+
+  // Too few groups: a reduction shares chunks, which costs nothing. A scan would read them twice,
+  // so it first tries smaller groups.
+  const i64 outers = outer.count();
+  groups_across_ = ceil_div(across.size, most);
+  const bool few = threads > 1 && outers * groups_across_ < kGroupsPerThread * threads;
+  split = few && !scan && chunks >= threads;
+  if (few && !split) {
+    const i64 parts = threads / std::gcd<i64>(threads, outers);
+    const i64 finest = problem.columns ? std::max<i64>(across.size / kMinColumns, 1) : across.size;
+    groups_across_ = std::max(groups_across_, std::min(round_up(groups_across_, parts), finest));
+  }
+  group_lines = ceil_div(across.size, groups_across_);
+  if (problem.columns && groups_across_ > 1) group_lines = round_up(group_lines, kernels.lanes);
+  groups_across_ = ceil_div(across.size, group_lines);
+  groups = outers * groups_across_;
+  split |= groups < threads && chunks > 1;
+
+  const i64 buffer_rows = kStagedElements / group_lines / kWholeRuns * kWholeRuns;
+  piece = !buffered ? length : problem.columns ? buffer_rows : kStagedElements;
+}
+
+Group Partition::group(i64 index) const {
+  const i64 which = groups_across_ == 1 ? index : index / groups_across_;
+  const i64 first = (index - which * groups_across_) * group_lines;
+  const i64 lines = std::min(group_lines, across.size - first);
+  Group group{outer.offsets(which), lines,
+              one_state_per_line() ? lines : ceil_div(lines, kernels.lanes)};
+  for (int operand = 0; operand < kOperands; ++operand) {
+    group.offset[operand] += first * across.stride[operand];
+  }
+  return group;
+}
+
+}  // namespace lanefold::cpu

@@ -1,0 +1,57 @@
+// How a problem is cut for the CPU: lines into groups, and the axis into chunks.
+//
+// Chunks and pieces decide the bits, so they follow from the length and the inner size alone.
+// Groups and `split` decide only who does the work, so they may follow the batch and the threads.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace lanefold::cpu {
+
+// The states of one group of lines.
+struct GroupStates {
+  alignas(64) std::byte bytes[32 << 10];
+};
+
+struct Group {
+  plan::PerOperand<i64> offset;  // of its first line
+  i64 lines;
+  i64 states;
+};
+
+class Partition {
+ public:
+  explicit Partition(const plan::Problem& problem);
+
+  Group group(i64 index) const;
+
+  const plan::Problem& problem;
+  const Kernels& kernels;
+  plan::Dim across;  // the kept dim that a group's lines lie along
+  plan::Dims outer;  // the other kept dims
+
+  // Whether the axis has runs so short that a block should span several of them.
+  bool gathered;
+  plan::PerOperand<bool> staged;
+
+  i64 length;
+  i64 piece;  // the most positions in a block
+  i64 chunk;
+  i64 chunks;
+
+  i64 group_lines;
+  i64 groups;
+  int threads;
+  // Whether threads share the chunks of a group.
+  bool split;
+
+ private:
+  void choose_across();
+  void choose_staging();
+  void choose_groups();
+  bool one_state_per_line() const;
+
+  i64 groups_across_;
+};
+
+}  // namespace lanefold::cpu

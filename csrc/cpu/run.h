@@ -1,0 +1,10 @@
+#pragma once
+
+#include "plan/problem.h"
+
+namespace lanefold::cpu {
+
+// Solves a simplified problem whose operands are in host memory.
+void run(const plan::Problem& problem);
+
+}  // namespace lanefold::cpu

@@ -1,0 +1,49 @@
+// Casts between any two element types, for `dtype=` and for results that the loops do not store.
+#include "cpu/simd/states.h"
+
+namespace lanefold::cpu::LF_ISA {
+namespace {
+
+template <class To, class From>
+LF_FN Held<To> cast(From x) {
+  if constexpr (std::is_same_v<To, boolean>) {
+    return x != 0;
+  } else if constexpr (std::is_same_v<To, u8>) {
+    return static_cast<u8>(static_cast<i64>(x));  // as torch does, so that negative floats wrap
+  } else {
+    return static_cast<Held<To>>(x);
+  }
+}
+
+// Each batch is loaded as `Held<From>`, cast by a loop that the compiler vectorises, and stored.
+template <class From, class To>
+LF_LOOP void convert_all(const std::byte* from, std::byte* to, i64 count) {
+  using Source = Vector<Held<From>>;
+  using Result = Vector<Held<To>>;
+  constexpr int kBatch = kVectorBytes / 4;
+  for_each_vector<kBatch>(count, [&]<class Count>(i64 start, Count lanes) {
+    i64 size = kBatch;
+    if constexpr (!std::is_same_v<Count, Whole>) size = lanes;
+    Held<From> source[kBatch] = {};
+    for_each_vector<kLanes<Source>>(size, [&](i64 k, auto part) {
+      const Source x = load<Source>(reinterpret_cast<const From*>(from) + start + k, part);
+      std::memcpy(source + k, &x, sizeof(x));
+    });
+    Held<To> result[kBatch];
+#pragma GCC unroll 1
+    for (int k = 0; k < kBatch; ++k) result[k] = cast<To>(source[k]);
+    for_each_vector<kLanes<Result>>(size, [&](i64 k, auto part) {
+      store(reinterpret_cast<To*>(to) + start + k, load<Result>(result + k, Whole{}), part);
+    });
+  });
+}
+
+}  // namespace
+
+Converter converter(plan::Dtype from, plan::Dtype to) {
+  return plan::with_type(from, [=]<class From>() {
+    return plan::with_type(to, []<class To>() -> Converter { return convert_all<From, To>; });
+  });
+}
+
+}  // namespace lanefold::cpu::LF_ISA

@@ -1,0 +1,82 @@
+// Loads and stores that convert between a stored type and the lanes that compute with it.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/intrinsics.h"
+
+namespace lanefold::cpu::LF_ISA {
+
+// In place of a count of lanes: all of them.
+struct Whole {};
+
+// Calls `visit(offset, count)` for each vector of `width` elements. Only the last has a number
+// for its count.
+template <int kStep, class Visitor>
+LF_FN void for_each_vector(i64 width, Visitor visit) {
+  i64 offset = 0;
+  for (; offset + kStep <= width; offset += kStep) visit(offset, Whole{});
+  if (offset < width) visit(offset, static_cast<int>(width - offset));
+}
+
+template <class T>
+LF_FN T* row_of(const Plane& plane, i64 row) {
+  return reinterpret_cast<T*>(plane.data) + row * plane.pitch;
+}
+
+template <class T, int N>
+using Stored = Vector<Either<std::is_class_v<T>, Either<sizeof(T) == 1, u8, u16>, T>, N>;
+
+template <class V, class T, class Count>
+LF_FN V load(const T* from, Count count) {
+  Stored<T, kLanes<V>> raw;
+  if constexpr (std::is_same_v<Count, Whole>) {
+    std::memcpy(&raw, from, sizeof(raw));
+  } else {
+    raw = load_lanes<decltype(raw)>(from, count);
+  }
+
+  if constexpr (std::is_same_v<T, f16>) {
+    return from_half(raw);
+  } else if constexpr (std::is_same_v<T, bf16>) {
+    return bit_cast<V>(widen<Vector<u32>>(raw) << 16);
+  } else if constexpr (std::is_same_v<T, boolean>) {
+    return (widen<V>(raw) + 255) >> 8;  // torch takes any byte but zero as true
+  } else {
+    return widen<V>(raw);
+  }
+}
+
+template <class T, class V, class Count>
+LF_FN void store(T* to, V x, Count count) {
+  constexpr int kCount = kLanes<V>;
+  constexpr bool kWhole = std::is_same_v<Count, Whole>;
+  if constexpr (sizeof(T) > sizeof(x[0])) {
+    const auto low = widen<Vector<T>>(shuffle<Every<0, 1>, kCount / 2>(x, x));
+    const auto high = widen<Vector<T>>(shuffle<Every<kCount / 2, 1>, kCount / 2>(x, x));
+    if constexpr (kWhole) {
+      store(to, low, count);
+      store(to + kCount / 2, high, count);
+    } else if (count < kCount / 2) {
+      store(to, low, count);
+    } else {
+      store(to, low, Whole{});
+      store(to + kCount / 2, high, count - kCount / 2);
+    }
+  } else {
+    Stored<T, kCount> raw;
+    if constexpr (std::is_same_v<T, f16>) {
+      raw = to_half(x);
+    } else if constexpr (std::is_same_v<T, bf16>) {
+      raw = convert<decltype(raw)>(bfloat16_bits(x));
+    } else {
+      raw = convert<decltype(raw)>(x);
+    }
+    if constexpr (kWhole) {
+      std::memcpy(to, &raw, sizeof(raw));
+    } else {
+      store_lanes(to, raw, count);
+    }
+  }
+}
+
+}  // namespace lanefold::cpu::LF_ISA

@@ -1,0 +1,151 @@
+// The reduction loops. Rows are grouped by position modulo the vector width, columns in order.
+#include <algorithm>
+#include <bit>
+
+#include "cpu/simd/states.h"
+
+namespace lanefold::cpu::LF_ISA {
+namespace {
+
+template <class M, class T>
+struct Reduce {
+  static_assert(M::kLaws & kCommutative);
+  using V = typename M::Value;
+  using I = typename M::Index;
+  using State = typename M::State;
+  using Common = States<M, T>;
+  static constexpr int kWidth = kLanes<V>;
+  // Vectors folded before they meet the running state. A costly `combine` is worth a longer run.
+  static constexpr int kRun = sizeof(State) > 2 * sizeof(V) ? 16 : 8;
+
+  // N vectors, `pitch` elements and `step` positions apart.
+  template <int N, class Count>
+  static State fold_run(const T* from, i64 pitch, I position, int step, Count count) {
+    Run<V, I, N> run;
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) {
+      run.value[k] = load<V>(from + k * pitch, count);
+      run.position[k] = position + k * step;
+    }
+    run.count = splat<I>(N);
+    return RunFolder<M>::fold(run);
+  }
+
+  // The last elements of a row, fewer than a vector.
+  static State fold_edge(const T* from, I position, int count) {
+    const I real = lane_numbers<I>() < count;
+    const V x = real ? load<V>(from, count) : M::padding();
+    return RunFolder<M>::fold(Run<V, I, 1>{{x}, {position}, -real});
+  }
+
+  // Calls `visit.operator()<n>(start)` for runs that cover the last `count` < 2N of `end` items.
+  template <int N, class Visitor>
+  static void for_each_short_run(i64 end, i64 count, Visitor visit) {
+    if (count & N) visit.template operator()<N>(end - (count & (2 * N - 1)));
+    if constexpr (N > 1) for_each_short_run<N / 2>(end, count, visit);
+  }
+
+  // Lane k of the result folds the row's elements k, k + kWidth, ...
+  static State fold_row(const T* row, i64 width, I position) {
+    if (width < kWidth) return fold_edge(row, position, static_cast<int>(width));
+    const auto at = [&](i64 vector) { return position + static_cast<Scalar<I>>(vector * kWidth); };
+    State state = fold_run<1>(row, 0, position, 0, Whole{});
+    const auto append = [&]<int N>(i64 v) {
+      state = M::combine(state, fold_run<N>(row + v * kWidth, kWidth, at(v), kWidth, Whole{}));
+    };
+    const i64 vectors = width / kWidth;
+    i64 v = 1;
+    for (; v + kRun <= vectors; v += kRun) append.template operator()<kRun>(v);
+    for_each_short_run<kRun / 2>(vectors, vectors - v, append);
+    const int rest = static_cast<int>(width % kWidth);
+    if (rest == 0) return state;
+    return M::combine(state, fold_edge(row + vectors * kWidth, at(vectors), rest));
+  }
+
+  // Folds each `span` adjacent lanes of `count` states into one lane. All rows share each step, so
+  // a row pays for one `combine` here and not for one a level.
+  static State fold_lanes(State* states, int count, int span) {
+    for (; span > 1; span /= 2, count = (count + 1) / 2) {
+      for (int k = 0; k < count; k += 2) {
+        const State a = states[k];
+        const State b = states[std::min(k + 1, count - 1)];
+        states[k / 2] =
+            M::combine(shuffle_states<M, Every<0, 2>>(a, b), shuffle_states<M, Every<1, 2>>(a, b));
+      }
+    }
+    return states[0];
+  }
+
+  LF_LOOP static void rows(const Block& block, void* states) {
+    const Plane input = block.plane[kInput];
+    const i64 width = block.width;
+    // Such rows lie in whole groups of lanes as they are.
+    const bool packed =
+        width < kWidth && input.pitch == width && std::has_single_bit(static_cast<u64>(width));
+    const int span = packed ? static_cast<int>(width) : kWidth;
+    const I position = splat<I>(block.position) + (lane_numbers<I>() & (span - 1));
+
+    for (i64 first = 0; first < block.rows; first += kWidth) {
+      const i64 count = std::min<i64>(kWidth, block.rows - first);
+      const T* from = row_of<T>(input, first);
+      State partial[kWidth];
+      int vectors = 0;
+      if (packed) {
+        for_each_vector<kWidth>(count * width, [&](i64 offset, auto lanes) {
+          partial[vectors++] = fold_run<1>(from + offset, 0, position, 0, lanes);
+        });
+      } else {
+        for (; vectors < count; ++vectors) {
+          partial[vectors] = fold_row(from + vectors * input.pitch, width, position);
+        }
+      }
+      State& total = static_cast<State*>(states)[first / kWidth];
+      total = M::combine(total, fold_lanes(partial, vectors, span));
+    }
+  }
+
+  LF_LOOP static void columns(const Block& block, void* states) {
+    const Plane input = block.plane[kInput];
+    const i64 width = block.width;
+    const auto sweep = [&]<int N>(i64 row) {
+      const T* from = row_of<T>(input, row);
+      const I position = splat<I>(block.position + row);
+      auto* total = static_cast<State*>(states);
+      for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
+        *total = M::combine(*total, fold_run<N>(from + offset, input.pitch, position, 1, lanes));
+        ++total;
+      });
+    };
+    i64 row = 0;
+    for (; row + kRun <= block.rows; row += kRun) sweep.template operator()<kRun>(row);
+    for_each_short_run<kRun / 2>(block.rows, block.rows - row, sweep);
+  }
+
+  LF_LOOP static void finish(const Block& block, const void* states, double divisor, bool root) {
+    auto* first = row_of<typename Common::First>(block.plane[kFirst], 0);
+    auto* second = row_of<typename Common::Second>(block.plane[kSecond], 0);
+    const Finish<V> how{splat<V>(divisor), root};
+    const auto* state = static_cast<const State*>(states);
+    for_each_vector<kWidth>(block.width, [&](i64 offset, auto lanes) {
+      const auto results = M::finish(*state++, how);
+      if (first != nullptr) store(first + offset, results.first, lanes);
+      if (second != nullptr) store(second + offset, results.second, lanes);
+    });
+  }
+
+  static constexpr Kernels kernels() {
+    Kernels table = Common::kernels();
+    table.fold[0] = rows;
+    table.fold[1] = columns;
+    table.finish = finish;
+    return table;
+  }
+};
+
+}  // namespace
+
+const Kernels& reduce_kernels(plan::Fold fold, plan::Dtype dtype) {
+  return look_up<Reduce, plan::Job::kReduce>(fold, dtype);
+}
+
+}  // namespace lanefold::cpu::LF_ISA

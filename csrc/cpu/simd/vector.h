@@ -1,0 +1,100 @@
+// The monoids' vocabulary over the compiler's vector extensions, and moves between lanes.
+// setup.py compiles this folder once for each instruction set, which it names in LF_ISA.
+#pragma once
+
+#include <array>
+#include <type_traits>
+#include <utility>
+
+#include "monoids/monoid.h"
+
+namespace lanefold::cpu::LF_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32;
+#else
+inline constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));  // NOLINT(modernize-use-using)
+};
+template <class T, int N = kVectorBytes / sizeof(T)>
+using Vector = typename VectorOf<T, N>::Type;
+
+template <class V>
+inline constexpr int kLanes = sizeof(V) / sizeof(V{}[0]);
+
+// See monoids/table.h. An index is as wide as its value, so one mask selects both.
+struct Target {
+  template <class A>
+  using Value = Vector<A>;
+  template <class A>
+  using Index = Vector<Bits<A>>;
+  using PreciseFloat = double;
+  static constexpr bool kWalksSerially = true;
+};
+
+}  // namespace lanefold::cpu::LF_ISA
+
+namespace lanefold {
+
+template <class V>
+struct Lanes<V, std::void_t<decltype(V{}[0])>> {
+  using Scalar = std::remove_cvref_t<decltype(V{}[0])>;
+  using Bits = cpu::LF_ISA::Vector<lanefold::Bits<Scalar>, cpu::LF_ISA::kLanes<V>>;
+};
+
+template <class To, class From>
+LF_FN To bit_cast(From x) {
+  return __builtin_bit_cast(To, x);
+}
+
+template <class To, class From>
+LF_FN To convert(From x) {
+  return __builtin_convertvector(x, To);
+}
+
+}  // namespace lanefold
+
+namespace lanefold::cpu::LF_ISA {
+
+// 0, 1, 2 ...
+template <class I>
+LF_FN I lane_numbers() {
+  return []<int... k>(std::integer_sequence<int, k...>) {
+    return I{k...};
+  }(std::make_integer_sequence<int, kLanes<I>>{});
+}
+
+// Lane k of the result is lane `Source{}(k)` of a followed by b.
+template <class Source, int N, class V>
+LF_FN auto shuffle(V a, V b) {
+  return [&]<int... k>(std::integer_sequence<int, k...>) {
+    return __builtin_shufflevector(a, b, Source{}(k)...);
+  }(std::make_integer_sequence<int, N>{});
+}
+
+// The same for every field of a monoid's states.
+template <class M, class Source>
+LF_FN typename M::State shuffle_states(typename M::State a, typename M::State b) {
+  using Word = Bits<typename M::Value>;
+  using Words = Array<Word, sizeof(a) / sizeof(Word)>;
+  Words result = bit_cast<Words>(a);
+  const Words other = bit_cast<Words>(b);
+  LF_UNROLL
+  for (unsigned field = 0; field < sizeof(a) / sizeof(Word); ++field) {
+    result.at[field] = shuffle<Source, kLanes<Word>>(result.at[field], other.at[field]);
+  }
+  return bit_cast<typename M::State>(result);
+}
+
+template <int kFrom, int kStep>
+struct Every {
+  constexpr int operator()(int lane) const { return kFrom + lane * kStep; }
+};
+
+}  // namespace lanefold::cpu::LF_ISA

@@ -1,0 +1,50 @@
+#include "cpu/staging.h"
+
+#include <cstring>
+#include <utility>
+
+namespace lanefold::cpu {
+namespace {
+
+template <int kBytes>
+void copy_elements(Window to, Window from, i64 rows, i64 width) {
+  for (i64 row = 0; row < rows; ++row) {
+    std::byte* target = to.data + row * to.row_stride * kBytes;
+    const std::byte* source = from.data + row * from.row_stride * kBytes;
+#pragma GCC unroll 4
+    for (i64 k = 0; k < width; ++k) {
+      std::memcpy(target + k * to.step * kBytes, source + k * from.step * kBytes, kBytes);
+    }
+  }
+}
+
+}  // namespace
+
+void copy_window(Window to, Window from, i64 rows, i64 width, int bytes) {
+  // The inner loop should be long, and then should take the shorter steps through memory.
+  constexpr i64 kLongLoop = 8;
+  const bool nearer_down = to.row_stride + from.row_stride < to.step + from.step;
+  if (width < kLongLoop ? rows > width : rows >= kLongLoop && nearer_down) {
+    std::swap(rows, width);
+    std::swap(to.row_stride, to.step);
+    std::swap(from.row_stride, from.step);
+  }
+  switch (bytes) {
+    case 1: return copy_elements<1>(to, from, rows, width);
+    case 2: return copy_elements<2>(to, from, rows, width);
+    case 4: return copy_elements<4>(to, from, rows, width);
+    default: return copy_elements<8>(to, from, rows, width);
+  }
+}
+
+void convert_plane(Plane to, plan::Dtype to_dtype, Plane from, plan::Dtype from_dtype, i64 rows,
+                   i64 width) {
+  const Converter convert = instruction_set().converter(from_dtype, to_dtype);
+  if (to.pitch == width && from.pitch == width) width *= std::exchange(rows, 1);
+  for (i64 row = 0; row < rows; ++row) {
+    convert(from.data + row * from.pitch * plan::size_of(from_dtype),
+            to.data + row * to.pitch * plan::size_of(to_dtype), width);
+  }
+}
+
+}  // namespace lanefold::cpu

@@ -1,0 +1,30 @@
+// Carries elements between a tensor and a dense buffer, for operands that the loops cannot use
+// where they lie: those with a stride along the block's width, or of another type.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace lanefold::cpu {
+
+// The most elements of a staged block. The buffers of one block stay in the nearest caches.
+inline constexpr i64 kStagedElements = 2048;
+
+struct Buffer {
+  alignas(64) std::byte bytes[kStagedElements * sizeof(double)];
+};
+
+// Part of a tensor, with strides in elements.
+struct Window {
+  std::byte* data;
+  i64 row_stride;
+  i64 step;
+};
+
+// Copies `rows` x `width` elements of `bytes` each.
+void copy_window(Window to, Window from, i64 rows, i64 width, int bytes);
+
+// Casts `rows` x `width` elements.
+void convert_plane(Plane to, plan::Dtype to_dtype, Plane from, plan::Dtype from_dtype, i64 rows,
+                   i64 width);
+
+}  // namespace lanefold::cpu

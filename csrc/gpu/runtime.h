@@ -1,0 +1,46 @@
+// What a GPU vendor's back end supplies. One Runtime stands for one device.
+#pragma once
+
+#include <array>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "kernels/arguments.h"
+#include "plan/device.h"
+
+namespace lanefold::gpu {
+
+// Device memory that a kernel may touch: the three operands, then scratch.
+struct Buffer {
+  void* data;
+  i64 bytes;
+};
+using Buffers = std::array<Buffer, kOperands + 1>;
+inline constexpr int kScratch = kOperands;
+
+// Handles that only their runtime understands.
+using Function = void*;
+using Stream = void*;
+
+// A kernel could not be had. Nothing has been launched when this is thrown.
+struct BuildError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  virtual const plan::Device& device() const = 0;
+  // The platform header and the kernels, as one text.
+  virtual std::string_view library() const = 0;
+  virtual Function build(const std::string& source, const std::string& name) = 0;
+
+  virtual void clear(Buffer buffer, Stream stream) = 0;
+  virtual void launch(Function function, i64 blocks, int threads, const Buffers& buffers,
+                      std::span<const i64> arguments, Stream stream) = 0;
+};
+
+}  // namespace lanefold::gpu

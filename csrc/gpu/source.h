@@ -1,0 +1,16 @@
+// The few lines that turn the library of kernels into one kernel.
+#pragma once
+
+#include <string>
+
+#include "plan/launch.h"
+
+namespace lanefold::gpu {
+
+// As profilers show it, such as lanefold_scan_Cumsum_Float.
+std::string kernel_name(const plan::KernelSpec& spec);
+
+// The configuration and the entry point.
+std::string entry_source(const plan::KernelSpec& spec);
+
+}  // namespace lanefold::gpu

@@ -1,0 +1,60 @@
+// From a line and a position to memory.
+//
+// Every kernel is a template over a configuration C, which gpu/source.cpp writes from the
+// `KernelSpec` of plan/launch.h. C::Index counts lines and positions; offsets are always 64-bit.
+#pragma once
+
+#include "kernels/arguments.h"
+
+namespace lanefold {
+
+template <class C>
+using Args = Arguments<C::kKeptRank, C::kAxisRank>;
+
+template <class C>
+struct Buffers {
+  LF_GLOBAL const typename C::Input* input;
+  LF_GLOBAL typename C::First* first;
+  LF_GLOBAL typename C::Second* second;
+  LF_GLOBAL u64* scratch;
+};
+
+template <class I>
+struct Division {
+  I quotient;
+  I remainder;
+};
+
+template <class I>
+LF_FN Division<I> divide(I n, LF_CONSTANT const Divisor& d) {
+  const u32 high = static_cast<u32>(u64{static_cast<u32>(n)} * static_cast<u32>(d.magic) >> 32);
+  const I quotient = sizeof(I) == 4 ? static_cast<I>((high + static_cast<u32>(n)) >> d.shift)
+                                    : n / static_cast<I>(d.value);
+  return {quotient, n - quotient * static_cast<I>(d.value)};
+}
+
+// The offset of a row-major index.
+template <int kRank, class I>
+LF_FN i64 offset_of(I index, LF_CONSTANT const Extent* dims, Operand operand) {
+  i64 offset = 0;
+  LF_UNROLL
+  for (int d = kRank - 1; d > 0; --d) {
+    const Division<I> step = divide(index, dims[d].size);
+    offset += step.remainder * dims[d].stride[operand];
+    index = step.quotient;
+  }
+  return offset + index * dims[0].stride[operand];
+}
+
+template <class C>
+LF_FN i64 line_offset(LF_CONSTANT const Args<C>& args, Operand operand, typename C::Index line) {
+  return offset_of<C::kKeptRank>(line, args.kept, operand);
+}
+
+template <class C>
+LF_FN i64 position_offset(LF_CONSTANT const Args<C>& args, Operand operand,
+                          typename C::Index position) {
+  return offset_of<C::kAxisRank>(position, args.axis, operand);
+}
+
+}  // namespace lanefold

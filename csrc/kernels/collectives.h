@@ -1,0 +1,143 @@
+// Scans and reductions over a team: a power-of-two number of threads, within a warp or across
+// several. Every thread of the block takes part, each with its own team. Operands stay in order.
+#pragma once
+
+#include "monoids/monoid.h"
+
+namespace lanefold {
+
+enum : u32 { kWarpSize = 32 };
+
+template <int N>
+struct Log2 {
+  LF_CONST int kValue = 1 + Log2<N / 2>::kValue;
+};
+template <>
+struct Log2<1> {
+  LF_CONST int kValue = 0;
+};
+
+template <class T>
+using Words = Array<u32, sizeof(T) / 4>;
+
+// The value that `lane` holds.
+template <class T>
+LF_FN T shuffle(T value, u32 lane) {
+  Words<T> words = bit_cast<Words<T>>(value);
+  LF_UNROLL
+  for (u32 k = 0; k < sizeof(T) / 4; ++k) words.at[k] = shuffle_word(words.at[k], lane % kWarpSize);
+  return bit_cast<T>(words);
+}
+
+// What lies left of a thread's run: one total for each level of the tree, innermost first.
+//
+// Rounding keeps a sum from stepping down only if each level's total goes onto the finished level
+// inside it, so a monotone monoid keeps them apart. Any other combines them, and starts from that.
+template <class M, int kLevels>
+struct Carries {
+  using State = typename M::State;
+  LF_CONST bool kApart = (M::kLaws & kMonotone) != 0;
+  LF_CONST int kKept = kApart ? kLevels : 1;
+  State level[kKept];
+
+  static LF_FN Carries none() {
+    Carries carries;
+    LF_UNROLL
+    for (int k = 0; k < kKept; ++k) carries.level[k] = M::identity();
+    return carries;
+  }
+
+  static LF_FN void push(LF_THREAD Carries& carries, int k, State left) {
+    carries.level[kApart ? k : 0] = kApart ? left : M::combine(left, carries.level[0]);
+  }
+
+  // A run is scanned from `start`, and each of its states goes through `apply`.
+  static LF_FN State start(Carries carries) { return kApart ? M::identity() : carries.level[0]; }
+  static LF_FN State apply(Carries carries, State state) {
+    LF_UNROLL
+    for (int k = 0; k < (kApart ? kLevels : 0); ++k) state = M::combine(carries.level[k], state);
+    return state;
+  }
+};
+
+// For teams of kTeam adjacent threads.
+template <class M, int kThreads, int kTeam>
+struct TeamScan {
+  using State = typename M::State;
+  LF_CONST u32 kLanes = kTeam < kWarpSize ? kTeam : kWarpSize;
+  LF_CONST u32 kWarps = kTeam / kLanes;
+  LF_CONST int kLaneLevels = Log2<kLanes>::kValue;
+  LF_CONST int kLevels = kLaneLevels + (kWarps > 1 ? 1 : 0);
+
+  // A barrier must separate two scans that use the same one.
+  struct Shared {
+    State warp_total[kThreads / kWarpSize];
+  };
+
+  // Pushes the first kLevels carries, and returns the team's total to all of it.
+  template <int N>
+  static LF_FN State scan(State state, LF_THREAD Carries<M, N>& carries, LF_SHARED Shared& shared,
+                          u32 thread) {
+    // At each level, the right half of a group takes the total of the left.
+    LF_UNROLL
+    for (int level = 0; level < kLaneLevels; ++level) {
+      const u32 width = 1U << level;
+      const State left = shuffle(state, (thread & ~(2 * width - 1)) + width - 1);
+      if ((thread & width) != 0) {
+        state = M::combine(left, state);
+        Carries<M, N>::push(carries, level, left);
+      }
+    }
+    if (kWarps == 1) return kLanes == 1 ? state : shuffle(state, thread | (kLanes - 1));
+
+    const u32 warp = thread / kWarpSize;
+    if (thread % kWarpSize == kWarpSize - 1) shared.warp_total[warp] = state;
+    block_barrier();
+    State left = M::identity();
+    State total = M::identity();
+    LF_UNROLL
+    for (u32 k = 0; k < kWarps; ++k) {
+      if (k == warp % kWarps) left = total;
+      total = M::combine(total, shared.warp_total[warp - warp % kWarps + k]);
+    }
+    Carries<M, N>::push(carries, kLaneLevels, left);
+    return total;
+  }
+};
+
+// For teams of kTeam threads that lie kStride apart.
+template <class M, int kThreads, int kTeam, int kStride = 1>
+struct TeamReduce {
+  using State = typename M::State;
+  LF_CONST u32 kReach = kTeam * kStride;
+  LF_CONST u32 kPitch = kStride < kWarpSize ? kWarpSize : kStride;
+  LF_CONST bool kCrossesWarps = kReach > kPitch;
+
+  // A barrier must separate two reductions that use the same one.
+  struct Shared {
+    State partial[kCrossesWarps ? kThreads / kPitch * kStride : 1];
+  };
+
+  static LF_FN bool leads(u32 thread) { return thread % kReach < kStride; }
+
+  // The team's total, in the thread that `leads` it.
+  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 thread) {
+    LF_UNROLL
+    for (u32 step = kStride; step < kReach && step < kWarpSize; step *= 2) {
+      state = M::combine(state, shuffle(state, thread + step));
+    }
+    if (!kCrossesWarps) return state;
+
+    const u32 slot = thread / kPitch * kStride + thread % kPitch;
+    if (thread % kPitch < kStride) shared.partial[slot] = state;
+    block_barrier();
+    if (leads(thread)) {
+      for (u32 k = 1; k < kReach / kPitch; ++k) {
+        state = M::combine(state, shared.partial[slot + k * kStride]);
+      }
+    }
+    return state;
+  }
+};
+
+}  // namespace lanefold

@@ -1,0 +1,121 @@
+// Packs: adjacent elements that move as one access of up to 16 bytes, and the casts on their way.
+#pragma once
+
+#include "monoids/vocabulary.h"
+
+namespace lanefold {
+
+// Between an element's bits and its value. `encode` casts as torch does.
+template <class T, bool kFloating = Number<Held<T>>::kFloating>
+struct Codec {
+  static LF_FN Held<T> decode(u64 bits) { return static_cast<T>(bits); }
+  // A byte goes by way of int64, so that negative floats wrap.
+  template <class X>
+  static LF_FN u64 encode(X x) {
+    return static_cast<u64>(static_cast<Either<Same<T, u8>::kValue, i64, Held<T>>>(x));
+  }
+};
+template <class T>
+struct Codec<T, true> {
+  static LF_FN T decode(u64 bits) { return bit_cast<T>(static_cast<Bits<T>>(bits)); }
+  template <class X>
+  static LF_FN u64 encode(X x) {
+    return static_cast<u64>(bit_cast<Bits<T>>(static_cast<T>(x)));
+  }
+};
+template <>
+struct Codec<boolean> {
+  static LF_FN i32 decode(u64 bits) { return static_cast<u8>(bits) != 0 ? 1 : 0; }
+  template <class X>
+  static LF_FN u64 encode(X x) {
+    return x != 0 ? 1 : 0;
+  }
+};
+template <>
+struct Codec<f16> {
+  static LF_FN float decode(u64 bits) { return from_half(static_cast<u16>(bits)); }
+  template <class X>
+  static LF_FN u64 encode(X x) {
+    return to_half(static_cast<float>(x));
+  }
+};
+template <>
+struct Codec<bf16> {
+  static LF_FN float decode(u64 bits) { return bit_cast<float>(static_cast<u32>(bits) << 16); }
+  template <class X>
+  static LF_FN u64 encode(X x) {
+    return to_bfloat16(static_cast<float>(x));
+  }
+};
+
+// One aligned access. Fewer than 16 bytes use the low words.
+template <int kBytes>
+struct Transfer {
+  using Word = Either<kBytes == 8, u64, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>;
+  static LF_FN Array<u32, 4> load(LF_GLOBAL const void* from) {
+    const u64 bits = *static_cast<LF_GLOBAL const Word*>(from);
+    return {{static_cast<u32>(bits), static_cast<u32>(bits >> 32), 0, 0}};
+  }
+  static LF_FN void store(LF_GLOBAL void* to, Array<u32, 4> words) {
+    *static_cast<LF_GLOBAL Word*>(to) = static_cast<Word>(u64{words.at[1]} << 32 | words.at[0]);
+  }
+};
+template <>
+struct Transfer<16> {
+  static LF_FN Array<u32, 4> load(LF_GLOBAL const void* from) { return load_16_bytes(from); }
+  static LF_FN void store(LF_GLOBAL void* to, Array<u32, 4> words) { store_16_bytes(to, words); }
+};
+
+// N elements of T, as 32-bit words so that they stay in registers.
+template <class T, int N>
+struct Pack {
+  LF_CONST int kSize = sizeof(T);
+  Array<u32, 4> words;
+
+  // Element k's bits, and above them whatever follows it in its word.
+  static LF_FN u64 get(Pack pack, int k) {
+    const u32 low = pack.words.at[k * kSize / 4] >> (k * kSize % 4 * 8);
+    return kSize == 8 ? u64{pack.words.at[(2 * k + 1) % 4]} << 32 | low : low;
+  }
+
+  // Fills element k, which must still be zero.
+  static LF_FN Pack set(Pack pack, int k, u64 bits) {
+    const u32 mask = kSize < 4 ? (1U << (kSize % 4 * 8)) - 1 : ~0U;
+    pack.words.at[k * kSize / 4] |= (static_cast<u32>(bits) & mask) << (k * kSize % 4 * 8);
+    if (kSize == 8) pack.words.at[(2 * k + 1) % 4] = static_cast<u32>(bits >> 32);
+    return pack;
+  }
+
+  static LF_FN Pack load(LF_GLOBAL const T* from) { return {Transfer<N * kSize>::load(from)}; }
+  static LF_FN void store(LF_GLOBAL T* to, Pack pack) {
+    Transfer<N * kSize>::store(to, pack.words);
+  }
+
+  static LF_FN Pack load_unaligned(LF_GLOBAL const T* from) {
+    Pack pack{};
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) pack = set(pack, k, Pack<T, 1>::get(Pack<T, 1>::load(from + k), 0));
+    return pack;
+  }
+};
+
+// Element k of an input pack, cast to the call's dtype and then to the monoid's.
+template <class C, int N>
+LF_FN typename C::Monoid::Value value_of(Pack<typename C::Input, N> pack, int k) {
+  using Input = typename C::Input;
+  using Element = typename C::Element;
+  using Value = typename C::Monoid::Value;
+  const Held<Input> x = Codec<Input>::decode(Pack<Input, N>::get(pack, k));
+  if (Same<Input, Element>::kValue) return static_cast<Value>(x);
+  return static_cast<Value>(Codec<Element>::decode(Codec<Element>::encode(x)));
+}
+
+template <class T, int N, class X>
+LF_FN void store_values(LF_GLOBAL T* to, Array<X, N> values) {
+  Pack<T, N> pack{};
+  LF_UNROLL
+  for (int k = 0; k < N; ++k) pack = Pack<T, N>::set(pack, k, Codec<T>::encode(values.at[k]));
+  Pack<T, N>::store(to, pack);
+}
+
+}  // namespace lanefold

@@ -1,0 +1,83 @@
+// The shape of a monoid. Each is a struct over a value type V and an index type I, with:
+//
+//   Value, Index, State   the two parameters, and what is carried along the axis
+//   kLaws                 a sum of `Law` flags
+//   identity()            the state of no elements
+//   lift(x, position)     the state of one element
+//   combine(a, b)         the state of a's elements followed by b's
+//   finish(state, how)    the results
+//   padding()             for reductions: an element that changes no result when appended
+#pragma once
+
+#include "monoids/vocabulary.h"
+
+namespace lanefold {
+
+enum Law : int {
+  // Operands may be reordered, so a reduction may group them by position modulo a width.
+  kCommutative = 1,
+  // Every grouping gives the same bits.
+  kExact = 2,
+  // A scan must not step down, so it applies each level's carry on its own, inside out.
+  kMonotone = 4,
+  // Elements may be grouped only where `regroupable` says so, and the axis is never split.
+  kSerial = 8,
+  // The state holds a position.
+  kIndexed = 16,
+  // The state holds a sum of exponents in an Index, which fills sooner than a position does.
+  kScaled = 32,
+};
+
+// What a call adds to its monoid's last step.
+template <class V>
+struct Finish {
+  V divisor;  // the count for a mean, the degrees of freedom for a variance, else 1
+  bool root;  // a standard deviation, not a variance
+};
+
+// A monoid with one result gives it twice.
+template <class A, class B = A>
+struct Results {
+  using First = A;
+  using Second = B;
+  A first;
+  B second;
+};
+
+// Combines a power-of-two number of states as a balanced tree, in order.
+template <class M, int N, int kFrom = 0, int kCount = N>
+struct Tree {
+  static LF_FN typename M::State fold(Array<typename M::State, N> states) {
+    return M::combine(Tree<M, N, kFrom, kCount / 2>::fold(states),
+                      Tree<M, N, kFrom + kCount / 2, kCount / 2>::fold(states));
+  }
+};
+template <class M, int N, int kFrom>
+struct Tree<M, N, kFrom, 1> {
+  static LF_FN typename M::State fold(Array<typename M::State, N> states) {
+    return states.at[kFrom];
+  }
+};
+
+// A power-of-two number of elements that one thread or lane holds, at rising positions. The first
+// `count` are real and the rest are padding.
+template <class V, class I, int N>
+struct Run {
+  V value[N];
+  I position[N];
+  I count;
+};
+
+// The state of a run. A monoid specialises this where it knows a cheaper way.
+template <class M>
+struct RunFolder {
+  template <int N>
+  static LF_FN typename M::State fold(Run<typename M::Value, typename M::Index, N> run) {
+    Array<typename M::State, N> states;
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) states.at[k] = M::lift(run.value[k], run.position[k]);
+    return Tree<M, N>::fold(states);
+  }
+};
+
+}  // namespace lanefold

@@ -1,0 +1,64 @@
+// Sums and means.
+#pragma once
+
+#include "monoids/monoid.h"
+
+namespace lanefold {
+
+// Integers are summed unsigned, so that they wrap.
+template <class V, class I>
+struct Sum {
+  using Value = V;
+  using Index = I;
+  using State = V;
+  LF_CONST int kLaws = kCommutative | (Number<V>::kFloating ? kMonotone : kExact);
+
+  // Adding +0 would turn -0 into +0.
+  static LF_FN State identity() { return splat<V>(-0.0F); }
+  static LF_FN V padding() { return identity(); }
+  static LF_FN State lift(V x, I /*position*/) { return x; }
+  static LF_FN State combine(State a, State b) { return a + b; }
+  static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s, s}; }
+};
+
+// A floating sum that keeps what each addition rounds away, so that its error does not grow with
+// the length.
+template <class V, class I>
+struct CompensatedSum {
+  using Value = V;
+  using Index = I;
+  struct State {
+    V sum;
+    V lost;
+  };
+  LF_CONST int kLaws = kCommutative;
+
+  static LF_FN State identity() { return {V{}, V{}}; }
+  static LF_FN V padding() { return V{}; }
+  static LF_FN State lift(V x, I /*position*/) { return {x, splat<V>(-0.0F)}; }
+
+  // Knuth's two-sum.
+  static LF_FN State combine(State a, State b) {
+    const V sum = a.sum + b.sum;
+    const V from_b = sum - a.sum;
+    const V lost = (a.sum - (sum - from_b)) + (b.sum - from_b);
+    return {sum, a.lost + b.lost + lost};
+  }
+
+  // Beside an infinity the lost part is NaN. As in torch, a sum of zeros is +0.
+  static LF_FN Results<V> finish(State s, Finish<V> how) {
+    const V result = (s.sum + if_finite(s.lost, s.lost, V{}) + V{}) / how.divisor;
+    return {result, result};
+  }
+};
+
+// A run is short enough for a plain tree.
+template <class V, class I>
+struct RunFolder<CompensatedSum<V, I>> {
+  template <int N>
+  static LF_FN typename CompensatedSum<V, I>::State fold(Run<V, I, N> run) {
+    return CompensatedSum<V, I>::lift(RunFolder<Sum<V, I>>::fold(run), I{});
+  }
+};
+
+}  // namespace lanefold

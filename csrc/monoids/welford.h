@@ -1,0 +1,93 @@
+// Variance and mean, by merging the moments of runs (Welford; Chan, Golub and LeVeque).
+#pragma once
+
+#include "monoids/sum.h"
+
+namespace lanefold {
+
+template <class V, class I>
+struct Welford {
+  using Value = V;
+  using Index = I;
+  // Lengths are in `unit`, a power of two near the largest element, so that squares neither
+  // overflow nor underflow. The mean is pivot + offset, which keeps the digits that neighbouring
+  // values differ in.
+  struct State {
+    V unit;
+    V pivot;
+    V offset;
+    V squares;  // of the deviations from the mean
+    V count;
+  };
+  LF_CONST int kLaws = kCommutative;
+
+  static LF_FN State identity() { return {nearest_unit(V{}), V{}, V{}, V{}, V{}}; }
+  static LF_FN V padding() { return V{}; }
+  static LF_FN State lift(V x, I position) { return fold(Run<V, I, 1>{{x}, {position}, I{} + 1}); }
+
+  // Two passes over a run, in registers.
+  template <int N>
+  static LF_FN State fold(Run<V, I, N> run) {
+    V largest = binade(run.value[0]);
+    LF_UNROLL
+    for (int k = 1; k < N; ++k) largest = larger(largest, binade(run.value[k]));
+    const V unit = nearest_unit(largest);
+    const V scale = reciprocal_of_unit(unit);
+    const V pivot = if_finite(run.value[0], run.value[0] * scale, V{});
+
+    Array<V, N> distance;
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) {
+      distance.at[k] = run.count > k ? multiply_add(run.value[k], scale, -pivot) : V{};
+    }
+    const V count = convert<V>(run.count);
+    const V offset = Tree<Sum<V, I>, N>::fold(distance) / larger(count, splat<V>(1));
+
+    V squares = V{};
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) {
+      const V deviation = run.count > k ? distance.at[k] - offset : V{};
+      squares = multiply_add(deviation, deviation, squares);
+    }
+    const V mean = pivot + offset;
+    return {unit, mean, offset - (mean - pivot), squares, count};
+  }
+
+  // The mean moves from the heavier side, which the identity never is.
+  static LF_FN State combine(State a, State b) {
+    const V unit = larger(a.unit, b.unit);
+    a = in_unit(a, unit);
+    b = in_unit(b, unit);
+    const V count = a.count + b.count;
+    const V gap = (b.pivot - a.pivot) + (b.offset - a.offset);
+    const V shift = gap * (smaller(a.count, b.count) / larger(count, splat<V>(1)));
+    const V squares = multiply_add(gap * shift, larger(a.count, b.count), a.squares + b.squares);
+
+    const auto from_b = a.count < b.count;
+    const V pivot = from_b ? b.pivot : a.pivot;
+    const V offset = from_b ? b.offset - shift : a.offset + shift;
+    const V mean = pivot + offset;
+    return {unit, if_finite(gap, mean, a.pivot + b.pivot), offset - (mean - pivot), squares, count};
+  }
+
+  static LF_FN Results<V> finish(State s, Finish<V> how) {
+    const V spread = s.squares / how.divisor;
+    return {(how.root ? square_root(spread) : spread * s.unit) * s.unit,
+            if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit};
+  }
+
+  static LF_FN State in_unit(State s, V unit) {
+    const V ratio = s.unit * reciprocal_of_unit(unit);
+    return {unit, s.pivot * ratio, s.offset * ratio, s.squares * ratio * ratio, s.count};
+  }
+};
+
+template <class V, class I>
+struct RunFolder<Welford<V, I>> {
+  template <int N>
+  static LF_FN typename Welford<V, I>::State fold(Run<V, I, N> run) {
+    return Welford<V, I>::fold(run);
+  }
+};
+
+}  // namespace lanefold

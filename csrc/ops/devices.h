@@ -1,0 +1,20 @@
+// From torch's devices to the back ends.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/DispatchKey.h>
+
+#include "plan/problem.h"
+
+namespace lanefold::ops {
+
+struct Backend {
+  const char* name;
+  c10::DispatchKey key;
+};
+inline constexpr std::array kBackends{Backend{"cpu", c10::DispatchKey::CPU},
+                                      Backend{"cuda", c10::DispatchKey::CUDA}};
+
+void run_on(c10::Device device, const plan::Problem& problem);
+
+}  // namespace lanefold::ops

@@ -1,0 +1,106 @@
+#include "ops/execute.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
+
+#include "cpu/host.h"
+#include "ops/devices.h"
+
+namespace lanefold::ops {
+namespace {
+
+at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
+  if (!device.is_cpu()) return at::empty(shape, at::TensorOptions(dtype).device(device));
+  at::Tensor tensor = at::detail::empty_cpu(shape, dtype);
+  cpu::prefer_huge_pages(tensor.mutable_data_ptr(), static_cast<i64>(tensor.nbytes()));
+  return tensor;
+}
+
+// Whether writing `out` could change an input element that is still to be read. A scan reads each
+// element before it writes that same place.
+bool endangers_input(const Call& call, const at::Tensor& out) {
+  const at::Tensor& input = call.request.input;
+  if (!out.is_alias_of(input)) return false;
+  return !call.is_scan() || out.const_data_ptr() != input.const_data_ptr() ||
+         out.itemsize() != input.itemsize() || out.sizes() != input.sizes() ||
+         out.strides() != input.strides();
+}
+
+plan::Dtype dtype_of(at::ScalarType type) { return find_dtype(type).value(); }
+
+plan::Dtype element_of(const Call& call) {
+  // Sums and products wrap, so casting the result equals casting every element.
+  const at::ScalarType input = call.request.input.scalar_type();
+  const bool wraps = at::isIntegralType(input, true) && at::isIntegralType(call.element, false);
+  return dtype_of(wraps ? input : call.element);
+}
+
+double divisor_of(const Call& call) {
+  const auto count = static_cast<double>(call.length);
+  if (call.op.divisor == Divisor::kFreedom) return std::max(count - call.request.correction, 0.0);
+  return call.op.divisor == Divisor::kCount ? count : 1;
+}
+
+void fold(const Call& call, const Tensors& results) {
+  const at::Tensor& input = call.request.input;
+  const int first = call.op.returns == Returns::kSecond ? kSecond : kFirst;
+  const int count = static_cast<int>(results.size());
+
+  plan::Problem problem{call.op.fold, element_of(call)};
+  problem.divisor = divisor_of(call);
+  problem.root = call.op.root;
+  problem.dtype.fill(dtype_of(input.scalar_type()));
+  for (int k = 0; k < count; ++k) {
+    problem.dtype[first + k] = dtype_of(results[k].scalar_type());
+    problem.data[first + k] = static_cast<std::byte*>(results[k].mutable_data_ptr());
+  }
+  // This comes second, as asking to write moves a tensor that was copied lazily.
+  problem.data[kInput] = static_cast<std::byte*>(const_cast<void*>(input.const_data_ptr()));
+
+  for (int64_t d = 0, result_dim = 0; d < input.dim(); ++d) {
+    plan::Dim dim{input.sizes()[d], {input.strides()[d]}};
+    if (!call.folded[d] || call.is_scan()) {
+      for (int k = 0; k < count; ++k) dim.stride[first + k] = results[k].strides()[result_dim];
+    }
+    if (!call.folded[d] || call.is_scan() || call.request.keepdim) ++result_dim;
+    problem.add_dim(dim, call.folded[d]);
+  }
+  problem.simplify();
+  run_on(input.device(), problem);
+}
+
+}  // namespace
+
+Tensors execute(const Call& call) {
+  const Request& request = call.request;
+  const bool aliased = std::ranges::any_of(
+      request.outs, [&](const at::Tensor* out) { return endangers_input(call, *out); });
+  const bool direct = !request.outs.empty() && !aliased;
+
+  Tensors results;
+  for (size_t k = 0; k < call.dtypes.size(); ++k) {
+    if (direct) at::native::resize_output(*request.outs[k], call.shape);
+    results.push_back(direct ? *request.outs[k]
+                             : allocate(call.shape, call.dtypes[k], request.input.device()));
+  }
+
+  const int64_t count = request.input.numel() > 0 ? call.length : 0;
+  if (call.op.divisor == Divisor::kFreedom && static_cast<double>(count) <= request.correction) {
+    TORCH_WARN(call.op.name, "(): degrees of freedom is <= 0. Correction should be strictly less ",
+               "than the reduction factor (input numel divided by output numel).");
+  }
+  if (count > 0) {
+    fold(call, results);
+  } else if (call.op.of_nothing) {
+    for (const at::Tensor& result : results) result.fill_(*call.op.of_nothing);
+  }
+
+  for (size_t k = 0; aliased && k < results.size(); ++k) {
+    at::native::resize_output(*request.outs[k], call.shape);
+    results[k] = request.outs[k]->copy_(results[k]);
+  }
+  return results;
+}
+
+}  // namespace lanefold::ops

@@ -1,0 +1,40 @@
+// The operators: what each folds, its rules, and its overloads here and in ATen.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "plan/types.h"
+
+namespace lanefold::ops {
+
+// Where the type of the elements, and so of the result, comes from.
+enum class Typing : u8 {
+  kPromoted,  // `dtype=`, else `out=`, else the input's with integers as int64
+  kAveraged,  // `dtype=`, else `out=`, else the input's; it must be floating
+  kInputs,    // the input's
+};
+
+// Which of its monoid's results an operator returns.
+enum class Returns : u8 { kFirst, kSecond, kBoth };
+
+enum class Divisor : u8 { kNone, kCount, kFreedom };
+
+struct Operator {
+  const char* name;
+  plan::Fold fold;
+  Typing typing;
+  const char* arguments;           // in the schema of torch.ops.lanefold, after the input
+  std::vector<const char*> swaps;  // the ATen overloads that have kernels of their own
+
+  const char* overload = "";
+  Returns returns = Returns::kFirst;
+  Divisor divisor = Divisor::kNone;
+  bool root = false;
+  std::optional<double> of_nothing{};  // the result of an empty fold, if there is one
+};
+
+std::span<const Operator> operators();
+
+}  // namespace lanefold::ops

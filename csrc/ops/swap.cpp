@@ -1,0 +1,167 @@
+// The swap-in: kernels registered over ATen's own, which hand back whatever they do not serve.
+//
+// Registering is not safe beside running calls, so it happens once. After that a flag for each
+// operator and back end says whether to serve.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "gpu/runtime.h"
+#include "ops/devices.h"
+#include "ops/execute.h"
+
+namespace lanefold::ops {
+namespace {
+
+enum Outcome : u8 { kServed, kDtype, kTensorKind, kArguments, kBuild, kOutcomes };
+constexpr std::array<const char*, kOutcomes> kOutcomeNames{
+    "served", "unsupported dtype", "named or lazily negated tensor", "rejected arguments",
+    "kernel did not build"};
+
+// One for each operator name.
+struct Switchboard {
+  std::array<std::atomic<bool>, kBackends.size()> serving{};
+  std::array<std::atomic<int64_t>, kOutcomes> count{};
+};
+
+std::map<std::string, Switchboard>& switchboards() {
+  static auto* const boards = [] {
+    auto* fresh = new std::map<std::string, Switchboard>;
+    for (const Operator& op : operators()) fresh->try_emplace(op.name);
+    return fresh;
+  }();
+  return *boards;
+}
+
+// Not every torch has named tensors.
+bool is_plain(const auto& tensor) {
+  if constexpr (requires { tensor.has_names(); }) {
+    if (tensor.has_names()) return false;
+  }
+  return !tensor.is_neg();
+}
+
+class SwappedKernel final : public c10::OperatorKernel {
+ public:
+  SwappedKernel(const Operator& op, const c10::OperatorHandle& handle, size_t backend)
+      : op_(op),
+        signature_(handle.schema()),
+        previous_(handle.getComputedKernelForDispatchKey(kBackends[backend].key)),
+        board_(switchboards().at(op.name)),
+        backend_(backend) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) const {
+    if (board_.serving[backend_].load(std::memory_order_relaxed)) {
+      const Outcome outcome = serve(*stack);
+      board_.count[outcome].fetch_add(1, std::memory_order_relaxed);
+      if (outcome == kServed) return;
+    }
+    previous_.callBoxed(handle, keys, stack);
+  }
+
+ private:
+  Outcome serve(torch::jit::Stack& stack) const {
+    const Request request = signature_.read(stack);
+    if (unsupported_dtype(request)) return kDtype;
+    if (!is_plain(request.input) ||
+        !std::ranges::all_of(request.outs, [](const at::Tensor* out) { return is_plain(*out); })) {
+      return kTensorKind;
+    }
+    // Stock then raises its own error, or is more lenient than we are.
+    std::optional<Call> call;
+    try {
+      call.emplace(op_, request);
+    } catch (const c10::Error&) {
+      return kArguments;
+    }
+    try {
+      signature_.answer(stack, execute(*call));
+    } catch (const gpu::BuildError& error) {
+      TORCH_WARN_ONCE("lanefold hands calls back to torch: ", error.what());
+      return kBuild;
+    }
+    return kServed;
+  }
+
+  const Operator& op_;
+  Signature signature_;
+  c10::SafeKernelFunction previous_;
+  Switchboard& board_;
+  size_t backend_;
+};
+
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+void register_kernels() {
+  Silence silence;  // torch warns of overriding a kernel, which is the point
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  static auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  for (const Operator& op : operators()) {
+    for (const std::string name : op.swaps) {
+      const size_t dot = std::min(name.find('.'), name.size());
+      const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
+          ("aten::" + name.substr(0, dot)).c_str(), name.c_str() + std::min(dot + 1, name.size()));
+      for (size_t backend = 0; backend < kBackends.size(); ++backend) {
+        if (!handle.hasComputedKernelForDispatchKey(kBackends[backend].key)) continue;
+        auto kernel = torch::CppFunction::makeFromBoxedFunctor(
+            std::make_unique<SwappedKernel>(op, handle, backend));
+        library->impl(name.c_str(), torch::dispatch(kBackends[backend].key, std::move(kernel)));
+      }
+    }
+  }
+}
+
+using Names = std::vector<std::string>;
+
+// Serves exactly these operators on these back ends.
+void select(const Names& ops, const Names& backends) {
+  static std::once_flag registered;
+  if (!ops.empty()) std::call_once(registered, register_kernels);
+  for (auto& [name, board] : switchboards()) {
+    for (size_t backend = 0; backend < kBackends.size(); ++backend) {
+      board.serving[backend] = std::ranges::count(ops, name) > 0 &&
+                               std::ranges::count(backends, kBackends[backend].name) > 0;
+    }
+  }
+}
+
+std::tuple<Names, Names> choices() {
+  std::tuple<Names, Names> names;
+  for (const auto& entry : switchboards()) std::get<0>(names).push_back(entry.first);
+  for (const Backend& backend : kBackends) std::get<1>(names).emplace_back(backend.name);
+  return names;
+}
+
+// The outcomes that an operator has had, with their counts.
+c10::Dict<std::string, int64_t> counts(const std::string& op) {
+  c10::Dict<std::string, int64_t> counts;
+  for (int outcome = 0; outcome < kOutcomes; ++outcome) {
+    const int64_t count = switchboards().at(op).count[outcome];
+    if (count > 0) counts.insert(kOutcomeNames[outcome], count);
+  }
+  return counts;
+}
+
+void reset_counts() {
+  for (auto& entry : switchboards()) {
+    for (std::atomic<int64_t>& count : entry.second.count) count = 0;
+  }
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(lanefold, library) {
+  library.def("_select", select);
+  library.def("_choices", choices);
+  library.def("_counts", counts);
+  library.def("_reset_counts", reset_counts);
+}
+
+}  // namespace lanefold::ops

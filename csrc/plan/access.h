@@ -1,0 +1,25 @@
+// Which ways of reaching an operand its strides and address allow.
+#pragma once
+
+#include "plan/problem.h"
+
+namespace lanefold::plan {
+
+inline constexpr int kPackBytes = 16;
+
+// The elements in a whole pack.
+int full_pack(const Problem& problem, Operand operand);
+
+// The address in elements, modulo a whole pack.
+i64 phase(const Problem& problem, Operand operand);
+
+// Whether `dim`, which is one of the problem's, is made of whole packs of adjacent elements.
+bool divides_into_packs(const Dim& dim, Operand operand, int pack);
+
+// Whether besides, each of those packs is aligned.
+bool has_aligned_packs(const Problem& problem, const Dim& dim, Operand operand, int pack);
+
+// Whether the operand is a contiguous outer x length x inner array.
+bool is_dense(const Problem& problem, Operand operand);
+
+}  // namespace lanefold::plan

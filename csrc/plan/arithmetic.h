@@ -1,0 +1,15 @@
+// Rounding of non-negative counts.
+#pragma once
+
+#include <bit>
+
+#include "monoids/vocabulary.h"
+
+namespace lanefold::plan {
+
+constexpr i64 ceil_div(i64 n, i64 d) { return (n + d - 1) / d; }
+constexpr i64 round_up(i64 n, i64 step) { return ceil_div(n, step) * step; }
+constexpr i64 ceil_pow2(i64 n) { return static_cast<i64>(std::bit_ceil(static_cast<u64>(n))); }
+constexpr i64 floor_pow2(i64 n) { return static_cast<i64>(std::bit_floor(static_cast<u64>(n))); }
+
+}  // namespace lanefold::plan

@@ -1,0 +1,36 @@
+// A GPU as the planner sees it, with every constant that can be tuned.
+#pragma once
+
+#include "monoids/vocabulary.h"
+
+namespace lanefold::plan {
+
+// These decide how elements are grouped, and so the bits. They are fixed for a back end.
+struct Grouping {
+  int threads = 256;
+  // The values that a thread has in a staged tile.
+  int staged_bytes = 128;
+  // The packs that a thread of a reduction loads before it folds them.
+  int row_loads = 4;
+  int column_loads = 8;
+  // Neighbouring columns that a block takes at the least: a cache line.
+  int column_bytes = 128;
+  // Children of a node in the tree above a scan's tiles. A power of two up to the warp size.
+  int fanout = 32;
+  // A reduction of more trips through its loop than this is split, into parts of half as many or
+  // more. Past `split_blocks` blocks for one batch entry, parts grow.
+  int unsplit_trips = 4;
+  int split_blocks = 2048;
+};
+
+struct Device {
+  int multiprocessors = 1;
+  // Whether a block may wait for one that started before it.
+  bool forward_progress = true;
+  // A scan streams if that gives each multiprocessor this many blocks. A streaming block waits
+  // for each of its loads, so it takes several to keep memory busy, and more to even out the end.
+  int stream_blocks = 16;
+  Grouping grouping;
+};
+
+}  // namespace lanefold::plan

@@ -1,0 +1,90 @@
+// Run-time names for the element types and the folds, and the way back to their C++ types.
+#pragma once
+
+#include <type_traits>
+
+#include "monoids/table.h"
+
+// X(name, C++ type)
+#define LF_DTYPES(X) \
+  X(Bool, boolean)   \
+  X(Byte, u8)        \
+  X(Char, i8)        \
+  X(Short, i16)      \
+  X(Int, i32)        \
+  X(Long, i64)       \
+  X(Half, f16)       \
+  X(BFloat16, bf16)  \
+  X(Float, float)    \
+  X(Double, double)
+
+namespace lanefold::plan {
+
+#define LF_ENUMERATOR(name, ...) k##name,
+enum class Dtype : u8 { LF_DTYPES(LF_ENUMERATOR) };
+enum class Fold : u8 { LF_FOLDS(LF_ENUMERATOR) };
+#undef LF_ENUMERATOR
+
+enum class Job : u8 { kScan, kReduce };
+enum class Takes : u8 { kAny, kFloating };
+
+// Calls `visit.template operator()<T>()` with the C++ type of `dtype`.
+template <class Visitor>
+LF_FN constexpr auto with_type(Dtype dtype, Visitor visit) {
+  switch (dtype) {
+#define LF_CASE(name, type) \
+  case Dtype::k##name: return visit.template operator()<type>();
+    LF_DTYPES(LF_CASE)
+#undef LF_CASE
+  }
+  __builtin_unreachable();
+}
+
+template <class T>
+inline constexpr Dtype kDtypeOf{};
+#define LF_DTYPE_OF(name, type) \
+  template <>                   \
+  inline constexpr Dtype kDtypeOf<type> = Dtype::k##name;
+LF_DTYPES(LF_DTYPE_OF)
+#undef LF_DTYPE_OF
+
+constexpr int size_of(Dtype dtype) {
+  return with_type(dtype, []<class T>() { return int{sizeof(T)}; });
+}
+
+constexpr bool is_floating(Dtype dtype) {
+  return with_type(dtype, []<class T>() { return Number<Held<T>>::kFloating; });
+}
+
+constexpr Job job_of(Fold fold) {
+#define LF_JOB(name, job, takes) Job::k##job,
+  constexpr Job kJobs[] = {LF_FOLDS(LF_JOB)};
+#undef LF_JOB
+  return kJobs[static_cast<int>(fold)];
+}
+
+// Calls `visit.template operator()<M, T, job>()` with the monoid that folds elements of `dtype` on
+// `Target`. The fold must take that dtype.
+template <class Target, class Visitor>
+LF_FN auto with_monoid(Fold fold, Dtype dtype, Visitor visit) {
+  return with_type(dtype, [&]<class T>() {
+    using Table = Monoids<T, Target>;
+    switch (fold) {
+#define LF_CASE(name, job, takes)                                               \
+  case Fold::k##name:                                                           \
+    if constexpr (Takes::k##takes == Takes::kAny || Table::kFloating) {         \
+      return visit.template operator()<typename Table::name, T, Job::k##job>(); \
+    }                                                                           \
+    break;
+      LF_FOLDS(LF_CASE)
+#undef LF_CASE
+    }
+    __builtin_trap();
+  });
+}
+
+// The longest axis for which a monoid with these laws can keep its Index in 32 bits, with room
+// for padding. An element adds less than 2^12 to a sum of exponents.
+constexpr i64 narrow_index_reach(int laws) { return i64{1} << (laws & kScaled ? 19 : 30); }
+
+}  // namespace lanefold::plan

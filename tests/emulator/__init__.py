@@ -1,0 +1,100 @@
+"""Runs the GPU path on CPU tensors: the real planner, kernel source and runtime, with no GPU."""
+
+import functools
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tests.emulator import compiler, native
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    source: str = field(repr=False)
+    blocks: int
+    threads: int
+    scratch_bytes: int
+    # See `Traffic` in memory.h. These are 0 unless traffic is counted.
+    bytes: int
+    sectors: int
+    moved: int
+
+    def constant(self, name):
+        """A constant of the kernel's configuration, such as "Schedule", as it is written."""
+        return re.search(rf"struct Config {{.*? k{name} = (\w+);", self.source, re.DOTALL)[1]
+
+
+@dataclass
+class Gpu:
+    runtime: int
+    settings: native.Settings
+    launches: list = field(default_factory=list)
+
+    def activate(self):
+        native.harness().emulator_configure(self.runtime, self.settings)
+        native.divert(self.runtime)
+
+    def run_source(self, source, name, blocks, threads, tensors):
+        """Runs a kernel of (input, first, second, scratch, int) on up to four dense tensors."""
+        buffers = (native.Buffer * 4)(*((tensor.data_ptr(), tensor.nbytes) for tensor in tensors))
+        native.check(
+            native.harness().emulator_run_source(
+                self.runtime, source.encode(), name.encode(), blocks, threads, buffers
+            )
+        )
+
+
+_active = []
+_sources = {}  # so that the launches of one kernel share one copy
+
+
+@native.Report
+def _report(name, source, *numbers):
+    if source not in _sources:
+        _sources[source] = source.decode()
+    _active[-1].launches.append(Launch(name.decode(), _sources[source], *numbers))
+
+
+@functools.cache
+def _runtime(executes, cache):
+    return native.harness().emulator_create(
+        bytes(compiler.library()), bytes(cache), executes, native.host_compiler, _report
+    )
+
+
+@contextmanager
+def emulate(
+    platform,
+    *,
+    seed=0,
+    shrunk=True,
+    resident_blocks=3,
+    multiprocessors=0,
+    forward_progress=True,
+    counts_traffic=False,
+    executes=True,
+    cache=None,
+):
+    """Sends lanefold's calls on CPU tensors to an emulated GPU, and yields it. Blocks nest.
+
+    shrunk: use tiny tiles, so that small inputs reach every level of the tree.
+    multiprocessors: what the planner is told, if not the 132 of an H100.
+    forward_progress: without it, a split scan takes three passes.
+    executes: if False, launches are only recorded, which suits shapes of any size.
+    """
+    if platform != "cuda":
+        raise ValueError(f"there is no emulator for {platform!r}")
+    settings = native.Settings(
+        seed, resident_blocks, multiprocessors, shrunk, forward_progress, counts_traffic
+    )
+    _active.append(Gpu(_runtime(executes, cache or compiler.folder() / "kernels"), settings))
+    _active[-1].activate()
+    try:
+        yield _active[-1]
+    finally:
+        _active.pop()
+        if _active:
+            _active[-1].activate()
+        else:
+            native.divert(None)

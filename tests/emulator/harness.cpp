@@ -1,0 +1,156 @@
+// What Python calls: the real CUDA runtime over the stand-ins, watched by a runtime around it.
+#include <atomic>
+#include <cstring>
+#include <fstream>
+#include <utility>
+
+#include "cuda/runtime.h"
+#include "vendor.h"
+
+namespace emulator {
+namespace {
+
+using lanefold::i64;
+namespace cuda = lanefold::cuda;
+namespace gpu = lanefold::gpu;
+
+// These two are mirrored in native.py.
+struct Settings {
+  i64 seed;
+  int resident_blocks;
+  int multiprocessors;  // 0 for the device's own number
+  bool shrunk;
+  bool forward_progress;
+  bool counts_traffic;
+};
+
+using Report = void (*)(const char* name, const char* source, i64 blocks, int threads,
+                        i64 scratch_bytes, i64 bytes, i64 sectors, i64 moved);
+
+// Small enough that a few thousand elements reach every level of every tree.
+constexpr lanefold::plan::Grouping kShrunk{.threads = 64,
+                                           .staged_bytes = 16,
+                                           .row_loads = 2,
+                                           .column_loads = 2,
+                                           .column_bytes = 32,
+                                           .fanout = 4,
+                                           .unsplit_trips = 2,
+                                           .split_blocks = 256};
+
+class Watcher final : public gpu::Runtime {
+ public:
+  Watcher(const std::string& self, const char* cache, bool executes, Report report)
+      : real_(self, cuda::Compiler(self, gpu::DiskCache(cache)), 0),
+        executes_(executes),
+        report_(report) {}
+
+  void configure(const Settings& settings) {
+    settings_ = settings;
+    seed_ = settings.seed;
+    device_ = real_.device();
+    device_.forward_progress = settings.forward_progress;
+    if (settings.multiprocessors > 0) device_.multiprocessors = settings.multiprocessors;
+    if (settings.shrunk) device_.grouping = kShrunk;
+  }
+
+  // Every call begins by asking this.
+  const lanefold::plan::Device& device() const override {
+    scratch_is_fresh = true;
+    return device_;
+  }
+
+  std::string_view library() const override { return real_.library(); }
+
+  gpu::Function build(const std::string& source, const std::string& name) override {
+    return new Built{name, source, executes_ ? real_.build(source, name) : nullptr};
+  }
+
+  void clear(gpu::Buffer buffer, gpu::Stream stream) override {
+    scratch_is_fresh = false;
+    if (executes_) real_.clear(buffer, stream);
+  }
+
+  void launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+              std::span<const i64> arguments, gpu::Stream stream) override {
+    const auto& built = *static_cast<Built*>(function);
+    const gpu::Buffer scratch = buffers[gpu::kScratch];
+    outcome = {};
+    if (executes_) {
+      if (std::exchange(scratch_is_fresh, false) && scratch.bytes > 0) {
+        std::memset(scratch.data, kPoison, scratch.bytes);
+      }
+      conditions = {seed_++, settings_.resident_blocks, settings_.counts_traffic, {}};
+      for (const gpu::Buffer& buffer : buffers) {
+        const bool writable = &buffer != &buffers[lanefold::kInput];
+        conditions.regions.push_back({static_cast<char*>(buffer.data), buffer.bytes, writable});
+      }
+      real_.launch(built.function, blocks, threads, buffers, arguments, stream);
+    }
+    report_(built.name.c_str(), built.source.c_str(), blocks, threads, scratch.bytes,
+            outcome.traffic.bytes, outcome.traffic.sectors, outcome.traffic.moved);
+  }
+
+ private:
+  struct Built {
+    std::string name;
+    std::string source;
+    gpu::Function function;
+  };
+
+  static inline thread_local bool scratch_is_fresh = false;
+  cuda::Runtime real_;
+  bool executes_;
+  Report report_;
+  Settings settings_{};
+  std::atomic<uint64_t> seed_ = 0;
+  lanefold::plan::Device device_;
+};
+
+// Returns the message of what `work` throws, or null.
+template <class Work>
+const char* attempt(Work work) {
+  static thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace
+
+EMULATOR_API gpu::Runtime* emulator_create(const char* self, const char* cache, bool executes,
+                                           HostCompiler compiler, Report report) {
+  host_compiler = compiler;
+  return new Watcher(self, cache, executes, report);
+}
+
+EMULATOR_API void emulator_configure(gpu::Runtime* runtime, const Settings* settings) {
+  static_cast<Watcher*>(runtime)->configure(*settings);
+}
+
+// Runs a kernel that a test wrote, after the library's source.
+EMULATOR_API const char* emulator_run_source(gpu::Runtime* runtime, const char* source,
+                                             const char* name, i64 blocks, int threads,
+                                             const gpu::Buffers* buffers) {
+  return attempt([&] {
+    const std::array<i64, 1> arguments{};
+    runtime->device();
+    runtime->launch(runtime->build(std::string(runtime->library()) + source, name), blocks, threads,
+                    *buffers, arguments, nullptr);
+  });
+}
+
+// Compiles with a real NVRTC, as the CUDA runtime would, and writes the image to `path`.
+EMULATOR_API const char* emulator_run_nvrtc(const char* nvrtc, const char* cache,
+                                            const char* source, int architecture,
+                                            const char* path) {
+  return attempt([&] {
+    const cuda::Compiler compiler(nvrtc, gpu::DiskCache(cache));
+    std::ofstream(path, std::ios::binary) << compiler.compile(source, "kernel", architecture);
+  });
+}
+
+}  // namespace emulator

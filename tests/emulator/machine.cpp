@@ -1,0 +1,282 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <numeric>
+#include <random>
+
+#include "fiber.h"
+
+namespace emulator {
+namespace {
+
+constexpr unsigned kWarp = 32;
+
+enum class Status : uint8_t { kReady, kWaiting, kAtShuffle, kAtBarrier, kDone };
+
+struct Thread {
+  Fiber* fiber;
+  unsigned index;
+  Status status = Status::kReady;
+  const void* site = nullptr;  // of its shuffle or barrier
+  unsigned mask = 0;
+  unsigned word = 0;
+  unsigned source = 0;
+};
+
+struct Block {
+  unsigned index;
+  SharedMemory shared;
+  std::vector<Thread> threads{};
+  int64_t stalled_at = -1;  // the machine's progress when this block last could not add to it
+};
+
+void thread_body();
+std::deque<Fiber> all_fibers;
+std::vector<Fiber*> idle_fibers;
+
+class Machine {
+ public:
+  Machine(const Kernel& kernel, void** parameters, const Conditions& conditions)
+      : kernel_(kernel),
+        parameters_(parameters),
+        global_(conditions.regions, conditions.counts_traffic),
+        random_(conditions.seed) {}
+
+  Outcome run(unsigned blocks, unsigned threads, size_t most_resident) {
+    std::vector<unsigned> pending(blocks);
+    std::iota(pending.begin(), pending.end(), 0);
+    std::ranges::shuffle(pending, random_);
+    while (fault_.empty() && !(pending.empty() && resident_.empty())) {
+      for (; !pending.empty() && resident_.size() < most_resident; pending.pop_back()) {
+        admit(pending.back(), threads);
+      }
+      const auto block =
+          std::next(resident_.begin(), static_cast<int>(random_() % resident_.size()));
+      if (take_turn(*block)) {
+        global_.retire(block->index);
+        release(*block);
+        resident_.erase(block);
+      } else if (std::ranges::all_of(resident_,
+                                     [&](auto& b) { return b.stalled_at == progress_; })) {
+        fail("deadlock: every resident block waits for another");
+      }
+    }
+    for (const Block& block : resident_) release(block);
+    return {fault_, global_.traffic()};
+  }
+
+  // The rest of the public members run on a fiber.
+  Thread& thread() const { return *thread_; }
+  Block& block() const { return *block_; }
+  void call_kernel() const { kernel_.call(parameters_); }
+
+  void stop(Status status, const void* site = nullptr) {
+    Thread& self = *thread_;
+    self.status = status;
+    self.site = site;
+    if (status != Status::kWaiting) ++progress_;
+    self.fiber->yield();
+  }
+
+  void access(const void* address, size_t bytes, size_t alignment, bool write, bool coherent,
+              const void* site) {
+    if (thread_->fiber->owns(address)) return;
+    const Access access{static_cast<const char*>(address),
+                        bytes,
+                        write,
+                        coherent,
+                        site,
+                        block_->index,
+                        thread_->index};
+    const char* fault = nullptr;
+    if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
+      fault = "misaligned access";
+    } else if (block_->shared.holds(access)) {
+      if (block_->shared.races(access)) fault = "shared-memory race";
+    } else if (global_.allows(access)) {
+      global_.count(access);
+      if (write) ++progress_;
+    } else {
+      fault = write ? "out-of-bounds write" : "out-of-bounds read";
+    }
+    if (fault == nullptr) return;
+    fail(fault + (" in thread " + std::to_string(thread_->index)));
+    stop(Status::kWaiting);  // never to be resumed
+  }
+
+ private:
+  void fail(const std::string& what) {
+    if (fault_.empty()) fault_ = what + " (block " + std::to_string(block_->index) + ")";
+  }
+
+  void admit(unsigned index, unsigned threads) {
+    Block& block = resident_.emplace_back(
+        Block{index, SharedMemory({kernel_.shared_begin, kernel_.shared_end})});
+    for (unsigned thread = 0; thread < threads; ++thread) {
+      if (idle_fibers.empty()) idle_fibers.push_back(&all_fibers.emplace_back(thread_body));
+      block.threads.push_back({idle_fibers.back(), thread});
+      idle_fibers.pop_back();
+    }
+  }
+
+  static void release(const Block& block) {
+    for (const Thread& thread : block.threads) {
+      if (thread.status != Status::kDone) thread.fiber->restart();
+      idle_fibers.push_back(thread.fiber);
+    }
+  }
+
+  // Runs each warp, one after another, as far as it can go alone. Returns whether the block ended.
+  bool take_turn(Block& block) {
+    block_ = &block;
+    block.shared.swap_in();
+    const int64_t before = progress_;
+    std::vector<size_t> warps((block.threads.size() + kWarp - 1) / kWarp);
+    std::iota(warps.begin(), warps.end(), 0);
+    std::ranges::shuffle(warps, random_);
+    for (const size_t warp : warps) {
+      const auto rest = std::span(block.threads).subspan(warp * kWarp);
+      run_warp(rest.first(std::min<size_t>(kWarp, rest.size())));
+    }
+    block.shared.swap_out();
+    if (progress_ == before) block.stalled_at = progress_;
+
+    const auto count = [&](Status status) -> size_t {
+      return std::ranges::count(block.threads, status, &Thread::status);
+    };
+    if (count(Status::kDone) == block.threads.size()) return true;
+    if (count(Status::kWaiting) == 0) release_barrier(block);
+    return false;
+  }
+
+  void run_warp(std::span<Thread> lanes) {
+    do {
+      const size_t scramble = random_() % kWarp;
+      for (size_t k = 0; k < kWarp && fault_.empty(); ++k) {
+        if ((k ^ scramble) >= lanes.size()) continue;
+        thread_ = &lanes[k ^ scramble];
+        if (thread_->status <= Status::kWaiting) thread_->fiber->resume();
+      }
+    } while (fault_.empty() && exchange(lanes));
+  }
+
+  // Completes a shuffle that all of its lanes have reached, and returns whether there was one.
+  bool exchange(std::span<Thread> lanes) {
+    if (std::ranges::count(lanes, Status::kWaiting, &Thread::status) > 0) return false;
+    const auto first = std::ranges::find(lanes, Status::kAtShuffle, &Thread::status);
+    if (first == lanes.end()) return false;
+    const Thread leader = *first;
+    unsigned arrived = 0;
+    std::array<unsigned, kWarp> words;
+    words.fill(kPoison * 0x01010101U);
+    for (size_t lane = 0; lane < lanes.size(); ++lane) {
+      const Thread& thread = lanes[lane];
+      if (thread.status == Status::kAtShuffle && thread.site == leader.site &&
+          thread.mask == leader.mask) {
+        arrived |= 1U << lane;
+        words[lane] = thread.word;
+      }
+    }
+    if (arrived != leader.mask) {
+      fail("divergent shuffle in the warp of thread " + std::to_string(leader.index));
+      return false;
+    }
+    for (size_t lane = 0; lane < lanes.size(); ++lane) {
+      if ((arrived >> lane & 1) == 0) continue;
+      lanes[lane].word = words[lanes[lane].source % kWarp];
+      lanes[lane].status = Status::kReady;
+    }
+    return true;
+  }
+
+  void release_barrier(Block& block) {
+    for (Thread& thread : block.threads) {
+      if (thread.status != Status::kAtBarrier || thread.site != block.threads[0].site) {
+        return fail("divergent barrier at thread " + std::to_string(thread.index));
+      }
+      thread.status = Status::kReady;
+    }
+    block.shared.pass_barrier();
+  }
+
+  const Kernel& kernel_;
+  void** parameters_;
+  GlobalMemory global_;
+  std::mt19937_64 random_;
+  std::list<Block> resident_;
+  Block* block_ = nullptr;
+  Thread* thread_ = nullptr;
+  int64_t progress_ = 0;
+  std::string fault_;
+};
+
+Machine* machine = nullptr;
+
+void thread_body() {
+  for (;;) {
+    machine->call_kernel();
+    machine->stop(Status::kDone);
+  }
+}
+
+}  // namespace
+
+Outcome run(const Kernel& kernel, unsigned blocks, unsigned threads, void** parameters,
+            const Conditions& conditions) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  Machine current(kernel, parameters, conditions);
+  machine = &current;
+  Outcome outcome = current.run(blocks, threads, conditions.resident_blocks);
+  machine = nullptr;
+  return outcome;
+}
+
+#define SITE __builtin_return_address(0)
+
+EMULATOR_API unsigned emulator_thread() { return machine->thread().index; }
+EMULATOR_API unsigned emulator_block() { return machine->block().index; }
+EMULATOR_API void emulator_barrier() { machine->stop(Status::kAtBarrier, SITE); }
+EMULATOR_API void emulator_wait() { machine->stop(Status::kWaiting); }
+
+EMULATOR_API unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned lane) {
+  Thread& thread = machine->thread();
+  thread.mask = mask;
+  thread.word = word;
+  thread.source = lane;
+  machine->stop(Status::kAtShuffle, SITE);
+  return thread.word;
+}
+
+// Kernels are compiled with -fsanitize=thread but linked without its library, so every load and
+// store of theirs calls one of these.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#define HOOK(name, bytes, alignment, write, coherent)                  \
+  EMULATOR_API void __tsan_##name(const void* address) {               \
+    machine->access(address, bytes, alignment, write, coherent, SITE); \
+  }
+#define HOOKS(bytes)                                    \
+  HOOK(read##bytes, bytes, bytes, false, false)         \
+  HOOK(write##bytes, bytes, bytes, true, false)         \
+  HOOK(volatile_read##bytes, bytes, bytes, false, true) \
+  HOOK(volatile_write##bytes, bytes, bytes, true, true)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
+
+// A struct moves as words.
+EMULATOR_API void __tsan_read_range(const void* address, size_t bytes) {
+  machine->access(address, bytes, 4, false, false, SITE);
+}
+EMULATOR_API void __tsan_write_range(const void* address, size_t bytes) {
+  machine->access(address, bytes, 4, true, false, SITE);
+}
+EMULATOR_API void __tsan_init() {}
+// NOLINTEND(bugprone-reserved-identifier)
+
+}  // namespace emulator

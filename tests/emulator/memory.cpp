@@ -1,0 +1,73 @@
+#include "memory.h"
+
+#include <algorithm>
+
+namespace emulator {
+namespace {
+
+constexpr int kSectorBytes = 32;
+
+bool within(const Access& access, const char* data, size_t bytes) {
+  return access.address >= data && access.address + access.bytes <= data + bytes;
+}
+
+}  // namespace
+
+SharedMemory::SharedMemory(std::span<char> section)
+    : section_(section),
+      contents_(section.size(), static_cast<char>(kPoison)),
+      words_(section.size() / 4 + 1) {}
+
+void SharedMemory::swap_in() const { std::ranges::copy(contents_, section_.begin()); }
+void SharedMemory::swap_out() { std::ranges::copy(section_, contents_.begin()); }
+
+bool SharedMemory::holds(const Access& access) const {
+  return within(access, section_.data(), section_.size());
+}
+
+bool SharedMemory::races(const Access& access) {
+  const auto by_another = [&](Touch touch) {
+    return touch.epoch == epoch_ && touch.thread != access.thread;
+  };
+  const size_t offset = access.address - section_.data();
+  for (size_t index = offset / 4; index * 4 < offset + access.bytes; ++index) {
+    Word& word = words_[index];
+    if (by_another(word.written) || (access.write && by_another(word.read))) return true;
+    if (access.write) {
+      word.written = {epoch_, access.thread};
+    } else {
+      word.read = {epoch_, by_another(word.read) ? kSeveral : access.thread};
+    }
+  }
+  return false;
+}
+
+bool GlobalMemory::allows(const Access& access) const {
+  return std::ranges::any_of(regions_, [&](const Region& region) {
+    return within(access, region.data, region.bytes) && (region.writable || !access.write);
+  });
+}
+
+void GlobalMemory::count(const Access& access) {
+  if (!counts_) return;
+  const auto address = reinterpret_cast<uintptr_t>(access.address);
+  BlockLog& log = logs_[access.block];
+  const unsigned visit = log.visits[access.site][access.thread]++;
+  for (uintptr_t sector = address / kSectorBytes; sector * kSectorBytes < address + access.bytes;
+       ++sector) {
+    auto& seen = access.coherent ? coherent_sectors_ : log.sectors;
+    if (seen.insert(2 * sector + (access.write ? 1 : 0)).second) traffic_.moved += kSectorBytes;
+    if (!access.coherent) log.requests.emplace_back(access.site, visit, access.thread / 32, sector);
+  }
+  if (!access.coherent) traffic_.bytes += static_cast<int64_t>(access.bytes);
+}
+
+void GlobalMemory::retire(unsigned block) {
+  if (!counts_) return;
+  auto& requests = logs_[block].requests;
+  std::ranges::sort(requests);
+  traffic_.sectors += std::ranges::unique(requests).begin() - requests.begin();
+  logs_.erase(block);
+}
+
+}  // namespace emulator

@@ -1,0 +1,92 @@
+// Judges and counts the accesses of a launch.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+namespace emulator {
+
+inline constexpr int kPoison = 0xff;  // NaN as any float, and true as any flag
+
+struct Access {
+  const char* address;
+  size_t bytes;
+  bool write;
+  bool coherent;     // meant for other blocks, so served by the L2 cache
+  const void* site;  // the instruction
+  unsigned block;
+  unsigned thread;
+};
+
+// One block's shared memory. It finds races: two threads at one word between two barriers, of which
+// one writes.
+class SharedMemory {
+ public:
+  explicit SharedMemory(std::span<char> section);
+
+  // Only one block's contents can be in the kernel's section.
+  void swap_in() const;
+  void swap_out();
+
+  bool holds(const Access& access) const;
+  bool races(const Access& access);
+  void pass_barrier() { ++epoch_; }
+
+ private:
+  static constexpr unsigned kSeveral = ~0U;
+  struct Touch {
+    unsigned epoch = 0;
+    unsigned thread = 0;
+  };
+  struct Word {
+    Touch written;
+    Touch read;
+  };
+
+  std::span<char> section_;
+  std::vector<char> contents_;
+  std::vector<Word> words_;
+  unsigned epoch_ = 1;
+};
+
+struct Region {
+  const char* data;
+  int64_t bytes;
+  bool writable;
+};
+
+struct Traffic {
+  int64_t bytes;    // that threads asked for
+  int64_t sectors;  // of 32 bytes, summed over the requests of warps
+  int64_t moved;    // bytes of the distinct sectors that each block read or wrote
+};
+
+class GlobalMemory {
+ public:
+  GlobalMemory(std::vector<Region> regions, bool counts)
+      : regions_(std::move(regions)), counts_(counts) {}
+
+  bool allows(const Access& access) const;
+  void count(const Access& access);
+  void retire(unsigned block);
+  Traffic traffic() const { return traffic_; }
+
+ private:
+  struct BlockLog {
+    // How often each thread has been at each site. Lanes at the same visit make one request.
+    std::unordered_map<const void*, std::unordered_map<unsigned, unsigned>> visits;
+    std::vector<std::tuple<const void*, unsigned, unsigned, uintptr_t>> requests;
+    std::unordered_set<uintptr_t> sectors;
+  };
+
+  std::vector<Region> regions_;
+  bool counts_;
+  std::unordered_map<unsigned, BlockLog> logs_;
+  std::unordered_set<uintptr_t> coherent_sectors_;
+  Traffic traffic_{};
+};
+
+}  // namespace emulator

@@ -1,0 +1,188 @@
+// Stand-ins for the entry points of the CUDA driver and NVRTC, as an H100 would answer them. A
+// "cubin" is a shared library for the host.
+// NOLINTBEGIN(readability-identifier-naming): NVIDIA's names
+#include "vendor.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <sstream>
+#include <utility>
+
+namespace emulator {
+namespace {
+
+constexpr int kInvalidValue = 1;
+constexpr int kCompilationFailed = 6;
+constexpr int kInvalidImage = 200;
+constexpr int kInvalidContext = 201;
+constexpr int kNotFound = 500;
+constexpr int kLaunchFailed = 719;
+constexpr ptrdiff_t kMostSharedBytes = 48 << 10;
+
+int primary_context;
+thread_local void* current_context = nullptr;
+thread_local int capture_mode = 0;
+
+// No two have the same name, or dlopen would take them for one library.
+struct TemporaryFile {
+  static inline std::atomic<int> count = 0;
+  std::filesystem::path path =
+      std::filesystem::temp_directory_path() /
+      ("lanefold-" + std::to_string(getpid()) + "-" + std::to_string(count++));
+  ~TemporaryFile() { std::filesystem::remove(path); }
+};
+
+struct Program {
+  std::string source;
+  std::string name;
+  std::string log{};
+  std::string image{};  // its size as text, a newline, then the library
+};
+
+int give_size(const std::string& text, size_t* bytes) {
+  *bytes = text.size() + 1;
+  return 0;
+}
+
+int give(const std::string& text, char* to) {
+  std::memcpy(to, text.c_str(), text.size() + 1);
+  return 0;
+}
+
+}  // namespace
+
+EMULATOR_API int cuInit(unsigned flags) { return flags == 0 ? 0 : kInvalidValue; }
+
+EMULATOR_API int cuGetErrorString(int status, const char** text) {
+  *text = status == kLaunchFailed ? outcome.fault.c_str() : "refused by the emulator";
+  return 0;
+}
+
+EMULATOR_API int cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return 0;
+}
+
+EMULATOR_API int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  const std::map<int, int> attributes{{16, 132}, {75, 9}, {76, 0}};
+  if (!attributes.contains(attribute)) return kInvalidValue;
+  *value = attributes.at(attribute);
+  return 0;
+}
+
+EMULATOR_API int cuDevicePrimaryCtxRetain(void** context, int /*device*/) {
+  *context = &primary_context;
+  return 0;
+}
+
+EMULATOR_API int cuCtxGetCurrent(void** context) {
+  *context = current_context;
+  return 0;
+}
+
+EMULATOR_API int cuCtxSetCurrent(void* context) {
+  current_context = context;
+  return 0;
+}
+
+EMULATOR_API int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return 0;
+}
+
+EMULATOR_API int cuModuleLoadData(void** module, const char* image) {
+  if (current_context != &primary_context) return kInvalidContext;
+  char* library = nullptr;
+  const auto bytes = std::strtol(image, &library, 10);
+  const TemporaryFile file;
+  std::ofstream(file.path, std::ios::binary).write(library + 1, bytes);
+  *module = dlopen(file.path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  return *module == nullptr ? kInvalidImage : 0;
+}
+
+EMULATOR_API int cuModuleGetFunction(Kernel** function, void* module, const char* name) {
+  *function = static_cast<Kernel*>(dlsym(module, (std::string("emulated_") + name).c_str()));
+  if (*function == nullptr) return kNotFound;
+  return (*function)->shared_end - (*function)->shared_begin > kMostSharedBytes ? kInvalidImage : 0;
+}
+
+EMULATOR_API int cuMemsetD8Async(void* data, unsigned char value, size_t bytes, void* /*stream*/) {
+  if (current_context != &primary_context) return kInvalidContext;
+  std::memset(data, value, bytes);
+  return 0;
+}
+
+EMULATOR_API int cuLaunchKernel(const Kernel* function, unsigned grid_x, unsigned grid_y,
+                                unsigned grid_z, unsigned block_x, unsigned block_y,
+                                unsigned block_z, unsigned shared_bytes, void* /*stream*/,
+                                void** parameters, void** extra) {
+  if (current_context != &primary_context) return kInvalidContext;
+  const bool simple =
+      grid_y * grid_z * block_y * block_z == 1 && shared_bytes == 0 && extra == nullptr;
+  const bool fits = grid_x > 0 && grid_x < 1U << 31 && block_x > 0 && block_x <= 1024;
+  if (!simple || !fits || capture_mode != 0) return kInvalidValue;
+  outcome = run(*function, grid_x, block_x, parameters, conditions);
+  return outcome.fault.empty() ? 0 : kLaunchFailed;
+}
+
+EMULATOR_API int nvrtcVersion(int* major, int* minor) {
+  *major = *minor = 0;
+  return 0;
+}
+
+EMULATOR_API int nvrtcGetNumSupportedArchs(int* count) {
+  *count = 1;
+  return 0;
+}
+
+EMULATOR_API int nvrtcGetSupportedArchs(int* architectures) {
+  *architectures = 90;
+  return 0;
+}
+
+EMULATOR_API const char* nvrtcGetErrorString(int /*status*/) { return "NVRTC_ERROR_COMPILATION"; }
+
+EMULATOR_API int nvrtcCreateProgram(Program** program, const char* source, const char* name,
+                                    int /*headers*/, const char* const* /*header_sources*/,
+                                    const char* const* /*header_names*/) {
+  *program = new Program{source, name};
+  return 0;
+}
+
+EMULATOR_API int nvrtcDestroyProgram(Program** program) {
+  delete std::exchange(*program, nullptr);
+  return 0;
+}
+
+EMULATOR_API int nvrtcCompileProgram(Program* program, int /*count*/,
+                                     const char* const* /*options*/) {
+  const TemporaryFile file;
+  const bool built =
+      host_compiler(program->source.c_str(), program->name.c_str(), file.path.c_str());
+  std::ostringstream contents;
+  contents << std::ifstream(file.path, std::ios::binary).rdbuf();
+  if (!built) {
+    program->log = contents.str();
+    return kCompilationFailed;
+  }
+  program->image = std::to_string(contents.str().size()) + "\n" + contents.str();
+  return 0;
+}
+
+EMULATOR_API int nvrtcGetProgramLogSize(Program* p, size_t* bytes) {
+  return give_size(p->log, bytes);
+}
+EMULATOR_API int nvrtcGetProgramLog(Program* p, char* log) { return give(p->log, log); }
+EMULATOR_API int nvrtcGetCUBINSize(Program* p, size_t* bytes) { return give_size(p->image, bytes); }
+EMULATOR_API int nvrtcGetCUBIN(Program* p, char* cubin) { return give(p->image, cubin); }
+EMULATOR_API int nvrtcGetPTXSize(Program* /*program*/, size_t* /*bytes*/) { return kInvalidValue; }
+EMULATOR_API int nvrtcGetPTX(Program* /*program*/, char* /*ptx*/) { return kInvalidValue; }
+
+}  // namespace emulator
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,172 @@
+"""Reductions. Each takes the arguments of the torch function of its name.
+
+`dim` is one dim or several, and None folds them all. A position within several dims is row-major.
+"""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from lanefold._library import ops
+from lanefold._types import Dims, ValuesIndices, one, pair
+
+
+def sum(
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The sum. Integers and bools give int64 unless `dtype` says otherwise."""
+    return one(ops.sum, out, input, dim, keepdim, dtype=dtype)
+
+
+def mean(
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The mean, which is NaN over no elements."""
+    return one(ops.mean, out, input, dim, keepdim, dtype=dtype)
+
+
+def prod(
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The product. Only the result, never a partial product, can overflow or underflow."""
+    return one(ops.prod, out, input, dim, keepdim, dtype=dtype)
+
+
+def amax(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The maximum. NaN wins."""
+    return one(ops.amax, out, input, dim, keepdim)
+
+
+def amin(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The minimum. NaN wins."""
+    return one(ops.amin, out, input, dim, keepdim)
+
+
+def argmax(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The first position of the maximum, or of NaN."""
+    return one(ops.argmax, out, input, dim, keepdim)
+
+
+def argmin(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The first position of the minimum, or of NaN."""
+    return one(ops.argmin, out, input, dim, keepdim)
+
+
+def _extreme(
+    op: Any, input: Tensor, dim: Dims | None, keepdim: bool, out: Any
+) -> Tensor | ValuesIndices:
+    if isinstance(dim, Tensor):
+        raise TypeError("to compare two tensors, use torch.maximum or torch.minimum")
+    if dim is not None:
+        return pair(op.dim, op.dim_out, out, input, dim, keepdim)
+    if keepdim:
+        raise TypeError("keepdim needs a dim")
+    return one(op, out, input)
+
+
+@overload
+def max(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+@overload
+def max(
+    input: Tensor, dim: Dims, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> ValuesIndices: ...
+def max(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Any = None
+) -> Tensor | ValuesIndices:
+    """The maximum and, given a `dim`, its first position. NaN wins."""
+    return _extreme(ops.max, input, dim, keepdim, out)
+
+
+@overload
+def min(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+@overload
+def min(
+    input: Tensor, dim: Dims, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> ValuesIndices: ...
+def min(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Any = None
+) -> Tensor | ValuesIndices:
+    """The minimum and, given a `dim`, its first position. NaN wins."""
+    return _extreme(ops.min, input, dim, keepdim, out)
+
+
+def _spread(dim: Dims | None, unbiased: bool | None) -> tuple[Dims | None, bool | None]:
+    """torch reads ``var(x, False)`` as ``unbiased=False``."""
+    return (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+
+
+def var(
+    input: Tensor,
+    dim: Dims | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The variance, over the count less `correction` (1 unless given)."""
+    return one(ops.var, out, input, *_spread(dim, unbiased), keepdim, correction=correction)
+
+
+def std(
+    input: Tensor,
+    dim: Dims | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The square root of `var`, which is finite even where the variance overflows."""
+    return one(ops.std, out, input, *_spread(dim, unbiased), keepdim, correction=correction)
+
+
+def var_mean(
+    input: Tensor,
+    dim: Dims | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`var` and the mean, from one pass."""
+    var, mean = ops.var_mean.default(input, *_spread(dim, unbiased), keepdim, correction=correction)
+    return var, mean
+
+
+def std_mean(
+    input: Tensor,
+    dim: Dims | None = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`std` and the mean, from one pass."""
+    std, mean = ops.std_mean.default(input, *_spread(dim, unbiased), keepdim, correction=correction)
+    return std, mean
