@@ -8,8 +8,7 @@ unsigned emulator_block();
 void emulator_barrier();
 unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned lane);
 void emulator_wait();
-void __tsan_read16(const void* address);
-void __tsan_write16(void* address);
+void emulator_copy_16(void* to, const void* from);
 void __tsan_volatile_write4(void* address);
 }
 
@@ -42,14 +41,8 @@ struct uint4 {
   unsigned x, y, z, w;
 
   uint4(unsigned x, unsigned y, unsigned z, unsigned w) : x(x), y(y), z(z), w(w) {}
-  uint4(const uint4& other) { copy(this, &other); }
-  void operator=(const uint4& other) { copy(this, &other); }
-
-  EMULATOR_UNWATCHED void copy(void* to, const void* from) {
-    __tsan_read16(from);
-    __tsan_write16(to);
-    memcpy(to, from, 16);
-  }
+  uint4(const uint4& other) { emulator_copy_16(this, &other); }
+  void operator=(const uint4& other) { emulator_copy_16(this, &other); }
 } __attribute__((aligned(16)));
 #define make_uint4 uint4
 

@@ -1,6 +1,7 @@
 #include "machine.h"
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <list>
 #include <mutex>
@@ -251,6 +252,12 @@ EMULATOR_API unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned la
   return thread.word;
 }
 
+EMULATOR_API void emulator_copy_16(void* to, const void* from) {
+  machine->access(from, 16, 16, false, false, SITE);
+  machine->access(to, 16, 16, true, false, SITE);
+  std::memcpy(to, from, 16);
+}
+
 // Kernels are compiled with -fsanitize=thread but linked without its library, so every load and
 // store of theirs calls one of these.
 // NOLINTBEGIN(bugprone-reserved-identifier)
@@ -267,9 +274,10 @@ HOOKS(1)
 HOOKS(2)
 HOOKS(4)
 HOOKS(8)
-HOOKS(16)
 
 // A struct moves as words.
+HOOK(read16, 16, 4, false, false)
+HOOK(write16, 16, 4, true, false)
 EMULATOR_API void __tsan_read_range(const void* address, size_t bytes) {
   machine->access(address, bytes, 4, false, false, SITE);
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._types import Dims, ValuesIndices, one, pair
+from lanefold._types import Dims, ValuesIndices, call, one, pair
 
 
 def sum(
@@ -155,7 +155,9 @@ def var_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`var` and the mean, from one pass."""
-    var, mean = ops.var_mean.default(input, *_spread(dim, unbiased), keepdim, correction=correction)
+    var, mean = call(
+        ops.var_mean.default, input, *_spread(dim, unbiased), keepdim, correction=correction
+    )
     return var, mean
 
 
@@ -168,5 +170,7 @@ def std_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`std` and the mean, from one pass."""
-    std, mean = ops.std_mean.default(input, *_spread(dim, unbiased), keepdim, correction=correction)
+    std, mean = call(
+        ops.std_mean.default, input, *_spread(dim, unbiased), keepdim, correction=correction
+    )
     return std, mean

@@ -15,16 +15,26 @@ class ValuesIndices(NamedTuple):
     indices: Tensor
 
 
+def call(op: Any, *args: object, **kwargs: object) -> Any:
+    """Calls an operator. Arguments that fit no schema raise TypeError, as in torch's functions."""
+    try:
+        return op(*args, **kwargs)
+    except RuntimeError as error:
+        if "\nDeclaration: lanefold::" in str(error):
+            raise TypeError(str(error).partition("\n")[0]) from None
+        raise
+
+
 def one(op: Any, out: Tensor | None, *args: object, **kwargs: object) -> Tensor:
     result: Tensor = (
-        op.default(*args, **kwargs) if out is None else op.out(*args, **kwargs, out=out)
+        call(op.default, *args, **kwargs) if out is None else call(op.out, *args, **kwargs, out=out)
     )
     return result
 
 
 def pair(op: Any, op_out: Any, out: Sequence[Tensor] | None, *args: object) -> ValuesIndices:
     if out is None:
-        return ValuesIndices(*op(*args))
+        return ValuesIndices(*call(op, *args))
     if isinstance(out, Tensor) or len(out) != 2:
         raise TypeError("out must be two tensors, for the values and the indices")
-    return ValuesIndices(*op_out(*args, values=out[0], indices=out[1]))
+    return ValuesIndices(*call(op_out, *args, values=out[0], indices=out[1]))

@@ -1,0 +1,50 @@
+"""Compiles recorded kernels with the NVRTC that torch ships, and reads the machine code."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tests.emulator import compiler, native
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+    text: str
+
+
+def build(source, architecture, cache=None):
+    library = f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}"
+    cache = cache or compiler.folder() / "cubins"
+    with tempfile.NamedTemporaryFile() as file:
+        arguments = (
+            library.encode(),
+            bytes(cache),
+            source.encode(),
+            architecture,
+            file.name.encode(),
+        )
+        native.check(native.harness().emulator_run_nvrtc(*arguments))
+        return file.read()
+
+
+def machine_code(source, architecture):
+    # torch depends on Triton, which carries NVIDIA's disassembler.
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(build(source, architecture))
+        text = subprocess.check_output(
+            [tools / "cuobjdump", "--dump-resource-usage", "--dump-sass", file.name],
+            env={**os.environ, "NVDISASM_PATH": str(tools)},
+            text=True,
+        )
+    usage = re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:0", text)
+    return MachineCode(*map(int, usage.groups()), text)

@@ -1,0 +1,102 @@
+"""What a result must be: stock's shapes and dtypes, and values within the documented bounds."""
+
+import math
+import warnings
+
+import numpy as np
+import torch
+
+from tests.inputs import SCANS, SPREADS
+
+
+def as_tuple(result):
+    return (result,) if isinstance(result, torch.Tensor) else tuple(result)
+
+
+def bits(x):
+    return torch.empty(x.numel(), dtype=x.dtype).copy_(x.detach().flatten()).view(torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    for a, b in zip(as_tuple(actual), as_tuple(expected), strict=True):
+        assert (a.dtype, a.numel()) == (b.dtype, b.numel())
+        assert torch.equal(bits(a), bits(b))
+
+
+def assert_equal(actual, expected):
+    for a, b in zip(as_tuple(actual), as_tuple(expected), strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def _one_dim(op, x, dim):
+    """`x` with its folded dims as one, which stock takes for every operator, and that dim."""
+    if op in SCANS or x.dim() == 0:
+        return x, dim if op in SCANS else 0
+    given = range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+    folded = sorted(d % x.dim() for d in given)
+    first = x.dim() - len(folded)
+    return x.movedim(folded, list(range(first, x.dim()))).flatten(first), -1
+
+
+def _extended(op, x, dim, correction):
+    """The results in extended precision, each with the scale that its error is measured against."""
+    values = np.atleast_1d(x.double().numpy()).astype(np.longdouble)
+    if op not in SPREADS:
+        fold = getattr(np, op)
+        return [(fold(values, axis=dim), fold(np.abs(values), axis=dim))]
+    spread = getattr(np, op[:3])(values, axis=dim, ddof=correction)
+    mean = _extended("mean", x, dim, None) if op.endswith("mean") else []
+    return [(spread, spread), *mean]
+
+
+def _check_close(backend, op, actual, stock, right, scale, length):
+    kind = torch.finfo(actual.dtype)
+    right, scale = (np.reshape(a, actual.shape) for a in (right, scale))
+    rounded = torch.from_numpy(np.array(right, dtype=np.float64)).to(actual.dtype)
+    finite = rounded.isfinite()
+    assert_equal(actual[~finite], rounded[~finite])
+
+    # In units of the last place of the scale.
+    unit = np.maximum(2 ** np.floor(np.log2(scale)), kind.tiny) * kind.eps
+
+    def error(result):
+        distance = np.abs(result.double().numpy() - right) / unit
+        return np.max(np.asarray(distance)[finite.numpy()], initial=0)
+
+    accumulator = min(kind.eps, torch.finfo(torch.float32).eps) / kind.eps
+    if not backend.is_gpu:
+        allowed = max(4, 2 * np.nan_to_num(error(stock), nan=0, posinf=0))
+    else:
+        # No tree here is shallower than log2(n), or than 4.
+        steps = length if "prod" in op else max(math.log2(length + 1), 4)
+        allowed = 0.5 + 2 * steps * accumulator
+    assert error(actual) <= allowed
+
+
+def check(backend, op, x, dim, *, keepdim=None, dtype=None, correction=None):
+    """Runs `lanefold.op` and judges its results."""
+    options = {"dtype": dtype, "correction": correction}
+    options = {name: value for name, value in options.items() if value is not None}
+    whole = op in ("max", "min") and dim is None
+    where = {} if whole else {"dim": dim} if keepdim is None else {"dim": dim, "keepdim": keepdim}
+    before = x.clone()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of empty folds, and no degrees of freedom
+        results = as_tuple(backend.run(op, x, **where, **options))
+        assert_same_bits(x, before)
+
+        cast = x if dtype is None else x.to(dtype)
+        flat, flat_dim = _one_dim(op, cast, dim)
+        stocks = as_tuple(getattr(torch, op)(flat, flat_dim, **options))[: 1 if whole else 2]
+        shape = x.shape if op in SCANS else x.sum(dim, keepdim=bool(keepdim) and not whole).shape
+        assert [(r.shape, r.dtype) for r in results] == [(shape, s.dtype) for s in stocks]
+        assert all(result.is_contiguous() for result in results)
+        stocks = [stock.reshape(shape) for stock in stocks]
+
+        if not results[0].is_floating_point() or "max" in op or "min" in op or x.numel() == 0:
+            assert_equal(results, stocks)
+            return
+        length = flat.shape[flat_dim] if flat.dim() else 1
+        extended = _extended(op, flat, flat_dim, 1 if correction is None else correction)
+        for result, stock, (right, scale) in zip(results, stocks, extended, strict=True):
+            _check_close(backend, op, result, stock, right, scale, length)

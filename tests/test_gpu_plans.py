@@ -1,0 +1,123 @@
+"""What can be shown of the GPU kernels' speed with no GPU: machine code, grids and traffic."""
+
+import math
+import re
+
+import lanefold
+import pytest
+import torch
+
+from benchmarks import cases
+from benchmarks.contenders import traffic
+from tests import nvrtc
+from tests.emulator import emulate
+from tests.marks import needs_nvrtc
+
+MULTIPROCESSORS = 132
+LARGE = [
+    *cases.sweep(256 << 20, torch.float32),
+    *(
+        case
+        for case in cases.sweep(256 << 20, torch.bfloat16)
+        if "min" not in case.op and "std" not in case.op
+    ),
+    *(
+        case
+        for case in cases.workloads()
+        if math.prod(case.shape) * case.dtype.itemsize >= 16 << 20
+    ),
+]
+OTHER_DTYPES = [
+    cases.Case(f"{op}_{kind}", op, shape, dtype, (dim,))
+    for dtype in (torch.bool, torch.int8, torch.int32, torch.int64, torch.float16, torch.float64)
+    for op in (
+        "cumsum",
+        "cummax",
+        "sum",
+        "max",
+        *(["prod", "var"] if dtype.is_floating_point else []),
+    )
+    for kind, (shape, dim) in {"rows": ((2**14, 2**14), 1), "columns": ((2**14, 2**14), 0)}.items()
+]
+
+
+def name(case):
+    return f"{case.name}-{case.dtype}"
+
+
+def launches(case, **settings):
+    """The launches for a case on an H100. No page of the tensors is ever touched."""
+    layout = case.make_input(torch.device("meta"))
+    x = torch.empty_strided(layout.shape, layout.stride(), dtype=case.dtype)
+    with emulate("cuda", shrunk=False, executes=False, **settings) as gpu:
+        getattr(lanefold, case.op)(x, **case.keywords())
+    return gpu.launches
+
+
+@pytest.mark.parametrize("case", LARGE + OTHER_DTYPES, ids=name)
+def test_plans_fill_the_card_with_little_scratch(case):
+    main, *rest = launches(case)
+    assert main.blocks >= 2 * MULTIPROCESSORS
+    assert main.scratch_bytes <= math.prod(case.shape) * case.dtype.itemsize / 10
+    assert [launch.name.split("_")[1:3] for launch in rest] in ([], [["reduce", "parts"]])
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", LARGE + OTHER_DTYPES, ids=name)
+def test_machine_code_for_sm_90(case):
+    codes = [nvrtc.machine_code(launch.source, 90) for launch in launches(case)]
+    assert [code.stack_bytes for code in codes] == [0] * len(codes)
+    assert re.search(r"LDG\.E\.128", codes[0].text)
+    assert case.op not in cases.SCANS or re.search(r"STG\.E\.128", codes[0].text)
+    assert codes[0].registers <= 128  # so that two blocks fit a multiprocessor
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", [75, 120])
+@pytest.mark.parametrize("case", LARGE[::13], ids=name)
+def test_other_architectures(case, architecture):
+    for launch in launches(case):
+        assert nvrtc.machine_code(launch.source, architecture).stack_bytes == 0
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.Case("wide", "cummax", (2**31 + 1,), torch.int8, (0,)),
+        cases.Case("wide", "argmin", (3, 2**30 + 16), torch.uint8, (1,)),
+        cases.Case("strided", "cumprod", (512, 4001), torch.float64, (1,), layout="sliced"),
+        cases.Case("cast", "mean", (9, 999, 7, 7), torch.int16, (0, 2, 3), out_dtype=torch.half),
+        cases.Case("tiny", "cumsum", (1,), torch.bool, (0,)),
+    ],
+    ids=name,
+)
+def test_rarer_kernels_compile_without_spills(case):
+    for launch in launches(case) + launches(case, forward_progress=False):
+        assert nvrtc.machine_code(launch.source, 90).stack_bytes == 0
+
+
+# Smaller than `LARGE`, so as to be emulated, but with the same kernels and tiles.
+@pytest.mark.parametrize("op", ["cumsum", "cummax", "sum", "argmax", "var_mean"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((128, 2000), 1),
+        ((5, 50257), 1),
+        ((2000, 128), 0),
+        ((90001, 3), 0),
+        ((20000, 12), 1),
+        ((300001,), 0),
+    ],
+    ids=str,
+)
+def test_traffic_is_near_the_minimum(op, dtype, shape, dim):
+    case = cases.Case("", op, shape, dtype, (dim,))
+    x = case.make_input(torch.device("cpu"))
+    with emulate("cuda", shrunk=False, counts_traffic=True) as gpu:
+        getattr(lanefold, op)(x, dim)
+    least = sum(traffic(case, x))
+    assert least <= sum(launch.moved for launch in gpu.launches) <= 1.1 * least
+    # A warp's request that is not aligned to sectors touches one more, of 16 or so.
+    assert sum(32 * launch.sectors for launch in gpu.launches) <= 1.2 * least

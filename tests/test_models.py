@@ -1,0 +1,60 @@
+"""Real programs give the same results with the swap-in."""
+
+import copy
+
+import lanefold
+import pytest
+import torch
+
+from examples import sample_and_train
+from tests.marks import on_hardware
+
+
+@on_hardware
+@pytest.mark.download
+@pytest.mark.slow
+def test_distilgpt2_samples_the_same_tokens(backend):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).to(backend.device)
+    prompt = AutoTokenizer.from_pretrained(name)("A prefix sum is", return_tensors="pt")
+
+    def sample():
+        torch.manual_seed(0)
+        settings = {"do_sample": True, "top_p": 0.9, "top_k": 0, "num_return_sequences": 2}
+        return model.generate(
+            **prompt.to(backend.device), min_new_tokens=30, max_new_tokens=30, **settings
+        )
+
+    stock = sample()
+    with lanefold.enabled():
+        swapped = sample()
+    assert torch.equal(swapped, stock)
+    assert lanefold.stats()["cumsum"].served >= 30
+    assert not any(stats.handed_back for stats in lanefold.stats().values())
+
+
+def test_a_training_step_has_the_same_gradients(backend):
+    stock = sample_and_train.Model(vocabulary=50, width=16).to(backend.device)
+    swapped = copy.deepcopy(stock)
+    tokens = torch.randint(50, (2, 24), device=backend.device)
+    stock.loss(tokens).backward()
+    with lanefold.enabled():
+        loss = swapped.loss(tokens)
+        forward = lanefold.stats()
+        loss.backward()
+    for ours, theirs in zip(swapped.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    assert forward["var_mean"].served > 0
+    assert lanefold.stats()["cumsum"].served > forward["cumsum"].served > 0
+    assert not any(stats.handed_back for stats in lanefold.stats().values())
+
+
+@pytest.mark.slow
+def test_the_example_reports_agreement_calls_and_times(capsys):
+    sample_and_train.main()
+    report = capsys.readouterr().out
+    assert "same tokens: True" in report
+    assert "cumsum" in report
+    assert " ms " in report
