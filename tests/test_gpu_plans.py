@@ -57,8 +57,9 @@ def launches(case, **settings):
 @pytest.mark.parametrize("case", LARGE + OTHER_DTYPES, ids=name)
 def test_plans_fill_the_card_with_little_scratch(case):
     main, *rest = launches(case)
-    assert main.blocks >= 2 * MULTIPROCESSORS
-    assert main.scratch_bytes <= math.prod(case.shape) * case.dtype.itemsize / 10
+    least = sum(traffic(case, case.make_input(torch.device("meta"))))
+    assert main.blocks >= MULTIPROCESSORS * (4 if least >= 200 << 20 else 1)
+    assert main.scratch_bytes <= least / 20
     assert [launch.name.split("_")[1:3] for launch in rest] in ([], [["reduce", "parts"]])
 
 

@@ -32,7 +32,7 @@ std::string Compiler::compile(const std::string& source, const std::string& name
   const bool native = newer[-1] == architecture;
   const std::string target = (native ? "-arch=sm_" : "-arch=compute_") + std::to_string(newer[-1]);
   // Fusing at the compiler's whim would let two schedules round differently.
-  const std::array options{target.c_str(), "-std=c++17", "-fmad=false"};
+  const std::array options{target.c_str(), "-std=c++14", "-fmad=false"};
 
   std::string key = "NVRTC " + version_;
   for (const char* option : options) key.append(" ").append(option);

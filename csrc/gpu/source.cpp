@@ -57,6 +57,7 @@ std::string entry_source(const plan::KernelSpec& spec) {
   constant("int", "KeptRank", spec.kept_rank);
   constant("int", "AxisRank", spec.axis_rank);
   constant("int", "Threads", spec.threads);
+  constant("int", "Resident", spec.resident);
   constant("int", "Team", spec.team);
   constant("int", "Items", spec.items);
   constant("int", "Rounds", spec.rounds);

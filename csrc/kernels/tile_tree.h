@@ -94,8 +94,7 @@ struct TileTree {
     State total = M::identity();
     LF_UNROLL
     for (u32 node = 0; node < C::kFanout - 1; ++node) {
-      const State sibling = shuffle(siblings[node / kLanes], thread - lane + node % kLanes);
-      if (node < count) total = M::combine(total, sibling);
+      total = M::combine(total, shuffle(siblings[node / kLanes], thread - lane + node % kLanes));
     }
     return total;
   }

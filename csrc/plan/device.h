@@ -15,7 +15,7 @@ struct Grouping {
   int column_loads = 8;
   // Neighbouring columns that a block takes at the least: a cache line.
   int column_bytes = 128;
-  // Children of a node in the tree above a scan's tiles. A power of two up to the warp size.
+  // The most children of a node in the tree above a scan's tiles: a power of two, up to a warp.
   int fanout = 32;
   // A reduction of more trips through its loop than this is split, into parts of half as many or
   // more. Past `split_blocks` blocks for one batch entry, parts grow.

@@ -13,7 +13,9 @@ namespace lanefold::plan {
 namespace {
 
 constexpr int kSectorBytes = 32;
+constexpr int kCacheLineBytes = 128;
 constexpr int kWarp = 32;
+constexpr int kLeastFanout = 8;
 // Beyond this many elements in a run, a thread's registers are better spent on occupancy.
 constexpr int kLongestRun = 32;
 // A tile takes this many interleaved lines whole, so that it can be loaded flat.
@@ -67,10 +69,11 @@ class Planner {
     const i64 tiles = cut_axis(i64{spec_.team} * spec_.items);
     const i64 groups = plan_.geometry.groups.value;
 
+    // A small team has a lane for few siblings, and every line of the tile looks back.
+    if (tiles > 1) spec_.fanout = std::min(std::max(spec_.team, kLeastFanout), grouping_.fanout);
     std::vector<i64> nodes;  // the complete ones, at each level
-    for (i64 reach = 1; reach < tiles; reach *= grouping_.fanout) nodes.push_back(tiles / reach);
+    for (i64 reach = 1; reach < tiles; reach *= spec_.fanout) nodes.push_back(tiles / reach);
     spec_.levels = static_cast<int>(nodes.size());
-    if (tiles > 1) spec_.fanout = grouping_.fanout;
     if (tiles == 1 || groups >= i64{device_.stream_blocks} * device_.multiprocessors) {
       launch(kStream, groups);
       return std::move(plan_);
@@ -121,6 +124,7 @@ class Planner {
     spec_.access[kInput] = kAbsent;
     spec_.pack[kInput] = spec_.items = 1;
     spec_.columns = spec_.several_slabs = false;
+    spec_.resident = spec_.rounds = 1;
     spec_.team = parts <= kWarp / 2 ? 4 : parts <= 4 * kWarp ? kWarp : spec_.threads;
     choose_result_access();
     launch(kStream, ceil_div(lines_, spec_.threads / spec_.team));
@@ -151,8 +155,10 @@ class Planner {
     spec_.items = clamp_pow2(length_, 2, most_items);
     const int column_lines = grouping_.column_bytes / size_of(problem_.dtype[kInput]);
     const i64 least_lines =
-        inner_ <= kNarrowInner ? ceil_pow2(inner_) : std::min(column_lines, kNarrowInner);
+        inner_ <= kNarrowInner ? ceil_pow2(inner_) : std::min(column_lines, kWarp);
     spec_.team = clamp_pow2(ceil_div(length_, spec_.items), 1, spec_.threads / least_lines);
+    // A block waits for its whole tile, so others must be there to run. Larger states would spill.
+    if (monoid_.state_bytes <= 8) spec_.resident = monoid_.value_bytes == 4 ? 4 : 3;
     // Padding weighs on short runs, so these tiles are half the size.
     spec_.rounds = static_cast<int>(std::max<i64>(most_items / spec_.items / 2, 1));
 
@@ -197,8 +203,9 @@ class Planner {
   bool suits_tiles() const {
     const i64 size = fastest().size;
     const bool ragged = size % full_pack(problem_, kInput) != 0;
-    const bool tiny = size * size_of(problem_.dtype[kInput]) < kSectorBytes;
-    return is_dense(problem_, kInput) && inner_ <= kNarrowInner && (ragged || tiny);
+    const i64 bytes = size * size_of(problem_.dtype[kInput]);
+    const bool straddles = bytes < kCacheLineBytes && bytes % kSectorBytes != 0;
+    return is_dense(problem_, kInput) && inner_ <= kNarrowInner && (ragged || straddles);
   }
 
   // The width of a pack is part of the grouping, so a bad address must not change it.

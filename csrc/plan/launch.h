@@ -37,6 +37,7 @@ struct KernelSpec {
   int axis_rank = 1;
 
   int threads = 0;
+  int resident = 2;  // blocks that the compiler must leave registers for on a multiprocessor
   int team = 1;    // threads that share a line
   int items = 1;   // of a run: elements in a tile, else packs
   int rounds = 1;  // lines for each team

@@ -19,13 +19,20 @@ SOURCES = [
 ]
 COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 KERNEL_FLAGS = [
-    *("-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions"),
+    *("-std=c++14", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions"),
     # A barrier or shuffle is known by its address, so the compiler must not copy one.
     *("-fno-thread-jumps", "-fno-tree-ch"),
     *("-fsanitize=thread", "--param=tsan-distinguish-volatile=1"),
     "--param=tsan-instrument-func-entry-exit=0",
 ]
-PTX = re.compile(r'asm\("([\w.]+) %0, %1;" : "=\w"\((\w+)\) : "\w"\((\w+)\)\);')
+PTX = re.compile(r'asm(?: volatile)?\("([\w.]+) ([^"]*);"(.*?)\);', re.DOTALL)
+
+
+def as_call(ptx):
+    """A line of PTX as a call of its stand-in, with the operands in the instruction's order."""
+    operands = re.findall(r'"=?\w"\(((?:[^()]|\([^()]*\))+)\)', ptx[3])
+    arguments = [operands[int(number)] for number in re.findall(r"%(\d)", ptx[2])]
+    return f"ptx_{ptx[1].replace('.', '_')}({', '.join(arguments)});"
 
 
 def digest(paths):
@@ -65,7 +72,7 @@ def library():
 
 def compile_kernel(source, name, path):
     """Leaves a shared library at `path` and returns True, or leaves the log there."""
-    source = PTX.sub(lambda m: f"ptx_{m[1].replace('.', '_')}({m[2]}, {m[3]});", source)
+    source = PTX.sub(as_call, source)
     target = Path(f"{path}.o")
     flags = [*COMMON_FLAGS, *KERNEL_FLAGS, "-include", HERE / "intrinsics.h"]
     result = subprocess.run(

@@ -8,7 +8,7 @@ unsigned emulator_block();
 void emulator_barrier();
 unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned lane);
 void emulator_wait();
-void emulator_copy_16(void* to, const void* from);
+void emulator_access_16(const void* address, bool write);
 void __tsan_volatile_write4(void* address);
 }
 
@@ -36,15 +36,7 @@ struct Coordinate {
 #define __fsqrt_rn __builtin_sqrtf
 #define __dsqrt_rn __builtin_sqrt
 
-// A copy is one 16-byte access, as on a GPU, however the host compiler would have split it.
-struct uint4 {
-  unsigned x, y, z, w;
-
-  uint4(unsigned x, unsigned y, unsigned z, unsigned w) : x(x), y(y), z(z), w(w) {}
-  uint4(const uint4& other) { emulator_copy_16(this, &other); }
-  void operator=(const uint4& other) { emulator_copy_16(this, &other); }
-} __attribute__((aligned(16)));
-#define make_uint4 uint4
+#define __cvta_generic_to_global(address) (address)
 
 EMULATOR_UNWATCHED unsigned atomicAdd(unsigned* counter, unsigned step) {
   __tsan_volatile_write4(counter);
@@ -52,6 +44,18 @@ EMULATOR_UNWATCHED unsigned atomicAdd(unsigned* counter, unsigned step) {
 }
 
 // compiler.py turns each line of PTX into a call of the function named after its instruction.
+EMULATOR_UNWATCHED void emulator_copy_16(void* to, const void* from) { memcpy(to, from, 16); }
+__forceinline__ void ptx_ld_global_v4_u32(unsigned& x, unsigned& y, unsigned& z, unsigned& w, const void* from) {
+  unsigned words[4];
+  emulator_access_16(from, false);
+  emulator_copy_16(words, from);
+  x = words[0], y = words[1], z = words[2], w = words[3];
+}
+__forceinline__ void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsigned z, unsigned w) {
+  const unsigned words[4] = {x, y, z, w};
+  emulator_access_16(to, true);
+  emulator_copy_16(to, words);
+}
 inline void ptx_cvt_f32_f16(float& to, unsigned short from) {
   to = __builtin_bit_cast(_Float16, from);
 }
@@ -76,11 +80,11 @@ EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, E), void** para
 }
 
 // compiler.py puts this after the source. The layout is that of `emulator::Kernel`.
-#define EMULATOR_EXPORT(name)                                                      \
-  extern "C" __global__ const struct {                                             \
-    void (*call)(void**);                                                          \
-    char* shared_begin;                                                            \
-    char* shared_end;                                                              \
-  } emulated_##name = {[](void** parameters) { emulator_call(name, parameters); }, \
-                       __start_emulated_shared, __stop_emulated_shared};
+#define EMULATOR_EXPORT(name) \
+  static void emulated_call(void** parameters) { emulator_call(name, parameters); } \
+  extern "C" __global__ const struct { \
+    void (*call)(void**); \
+    char* shared_begin; \
+    char* shared_end; \
+  } emulated_##name = {emulated_call, __start_emulated_shared, __stop_emulated_shared};
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -1,7 +1,6 @@
 #include "machine.h"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
 #include <list>
 #include <mutex>
@@ -252,10 +251,8 @@ EMULATOR_API unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned la
   return thread.word;
 }
 
-EMULATOR_API void emulator_copy_16(void* to, const void* from) {
-  machine->access(from, 16, 16, false, false, SITE);
-  machine->access(to, 16, 16, true, false, SITE);
-  std::memcpy(to, from, 16);
+EMULATOR_API void emulator_access_16(const void* address, bool write) {
+  machine->access(address, 16, 16, write, false, SITE);
 }
 
 // Kernels are compiled with -fsanitize=thread but linked without its library, so every load and

@@ -12,7 +12,7 @@
 #define LF_CONSTANT
 
 #define LF_ENTRY(name, Kernel, C)                                                           \
-  extern "C" __global__ void __launch_bounds__(C::kThreads)                                 \
+  extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident)                                 \
       name(const C::Input* input, C::First* first, C::Second* second, u64* scratch,         \
            const Arguments<C::kKeptRank, C::kAxisRank> args) {                              \
     __shared__ Kernel<C>::Shared shared;                                                    \
@@ -68,13 +68,19 @@ LF_FN u16 to_bfloat16(float x) {
 #endif
 }
 
-// Both need 16-byte alignment.
+// Both need 16-byte alignment. Left to itself, the compiler sometimes splits such an access.
 LF_FN Array<u32, 4> load_16_bytes(const void* from) {
-  const uint4 words = *static_cast<const uint4*>(from);
-  return {{words.x, words.y, words.z, words.w}};
+  Array<u32, 4> words;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(__cvta_generic_to_global(from)));
+  return words;
 }
 LF_FN void store_16_bytes(void* to, Array<u32, 4> words) {
-  *static_cast<uint4*>(to) = make_uint4(words.at[0], words.at[1], words.at[2], words.at[3]);
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(__cvta_generic_to_global(to)), "r"(words.at[0]), "r"(words.at[1]),
+                 "r"(words.at[2]), "r"(words.at[3]));
 }
 
 // Every lane of the warp must call this, and every thread of the block `block_barrier`.
