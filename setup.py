@@ -2,6 +2,8 @@
 
 import platform
 import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -42,13 +44,14 @@ def flatten(headers: list[str]) -> str:
     return "".join(map(expand, headers))
 
 
-def write_kernel_library(folder: Path, platform_name: str) -> None:
-    """Writes the source that a GPU runtime compiles, as a C++ string literal."""
-    headers = ["monoids/table.h", "kernels/scan.h", "kernels/reduce.h"]
-    text = f'R"lanefold({flatten([f"kernels/platform/{platform_name}.h", *headers])})lanefold"\n'
-    path = folder / f"{platform_name}_library.inc"
-    if not path.exists() or path.read_text() != text:
-        path.write_text(text)
+def write_kernel_libraries(folder: Path) -> None:
+    """Writes the source that each GPU runtime compiles, as a C++ string literal."""
+    kernels = ["monoids/table.h", "kernels/scan.h", "kernels/reduce.h"]
+    for header in (SOURCE / "kernels/platform").iterdir():
+        text = f'R"lanefold({flatten([f"kernels/platform/{header.name}", *kernels])})lanefold"\n'
+        path = folder / f"{header.stem}_library.inc"
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
 
 
 class Build(BuildExtension):
@@ -57,15 +60,19 @@ class Build(BuildExtension):
     def build_extension(self, ext: Extension) -> None:
         temp = Path(self.build_temp).resolve()
         temp.mkdir(parents=True, exist_ok=True)
-        write_kernel_library(temp, "cuda")
+        write_kernel_libraries(temp)
         ext.include_dirs.append(str(temp))
-        for name, flags in INSTRUCTION_SETS.items():
-            ext.extra_objects += self.compiler.compile(
+
+        def compile_loops(name: str) -> list[str]:
+            return self.compiler.compile(
                 sources("cpu/simd/*.cpp"),
                 output_dir=str(temp / name),
                 include_dirs=[str(SOURCE)],
-                extra_postargs=[*FLAGS, *SIMD_FLAGS, *flags, f"-DLF_ISA={name}"],
+                extra_postargs=[*FLAGS, *SIMD_FLAGS, *INSTRUCTION_SETS[name], f"-DLF_ISA={name}"],
             )
+
+        with ThreadPoolExecutor() as pool:
+            ext.extra_objects = list(chain(*pool.map(compile_loops, INSTRUCTION_SETS)))
         super().build_extension(ext)
 
 

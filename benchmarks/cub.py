@@ -2,25 +2,18 @@
 
 import ctypes
 import functools
-import subprocess
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from benchmarks import cub_library
 from benchmarks.cases import Case
 from benchmarks.timing import Contender
 
 
 @functools.cache
-def library(architecture: int) -> ctypes.CDLL:
-    source = Path(__file__).with_name("cub.cu")
-    target = source.parents[1] / "build" / f"cub_sm_{architecture}.so"
-    if not target.exists() or target.stat().st_mtime < source.stat().st_mtime:
-        target.parent.mkdir(exist_ok=True)
-        flags = ["-O3", "-std=c++17", f"-arch=sm_{architecture}", "-shared", "-Xcompiler=-fPIC"]
-        subprocess.run(["nvcc", *flags, source, "-o", target], check=True)
-    return ctypes.CDLL(str(target))
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(cub_library.build()))
 
 
 def contender(case: Case, x: Tensor) -> Contender | None:
@@ -32,8 +25,7 @@ def contender(case: Case, x: Tensor) -> Contender | None:
     if not (x.is_cuda and served and along_rows and plain and x.numel() < 2**31):
         return None
 
-    major, minor = torch.cuda.get_device_capability(x.device)
-    algorithm = getattr(library(10 * major + minor), f"cub_{case.op}")
+    algorithm = getattr(library(), f"cub_{case.op}")
     pointer, count = ctypes.c_void_p, ctypes.c_int
     algorithm.argtypes = [pointer, pointer, pointer, pointer, count, count, pointer]
     out = x.new_empty(x.numel() if case.op == "cumsum" else rows)

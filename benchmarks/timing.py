@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+SLOW_CALL = 0.5  # seconds; such a call is timed once
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -31,11 +33,14 @@ def race(
 ) -> dict[str, float]:
     """Each contender's median seconds for a call, from about `seconds` of calls."""
     calls = {}
+    times: dict[str, list[float]] = {}
     for name, contender in contenders.items():
         _batch(contender, 1, device)  # which may compile
-        calls[name] = max(1, round(seconds / turns / _batch(contender, 1, device)))
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(turns):
-        for name, contender in contenders.items():
-            times[name].append(_batch(contender, calls[name], device))
+        once = _batch(contender, 1, device)
+        calls[name] = max(1, round(seconds / turns / once))
+        if once > SLOW_CALL:
+            times[name] = [once]
+    quick = [name for name in contenders if name not in times]
+    for name in quick * turns:
+        times.setdefault(name, []).append(_batch(contenders[name], calls[name], device))
     return {name: statistics.median(values) for name, values in times.items()}

@@ -8,16 +8,27 @@
 
 namespace lanefold::cpu {
 
-// Rows of adjacent elements, `pitch` elements apart.
+// Layers of rows of adjacent elements. Pitches are in elements.
 struct Plane {
   std::byte* data;
   i64 pitch;
+  i64 layer_pitch = 0;
 };
 
-// In the row layout a block's rows are lines and its width runs along the axis. In the column
-// layout it is the other way round.
+enum Layout : u8 {
+  kRows,     // a block's rows are lines, and its width runs along the axis
+  kColumns,  // the other way round
+  // Scans only: so few columns, with no gap between rows, that a vector holds several positions.
+  kTwoColumns,
+  kThreeColumns,
+  kFourColumns,
+  kLayouts
+};
+
+// Only columns come in several layers, each with lines and states of its own.
 struct Block {
   plan::PerOperand<Plane> plane;
+  i64 layers;
   i64 rows;
   i64 width;
   i64 position;  // along the axis, of the first element
@@ -34,12 +45,12 @@ struct Kernels {
   void (*clear)(void* states, i64 count);
   void (*merge)(void* states, const void* later, i64 count);
 
-  // These are indexed by `Problem::columns`. Each appends the block to `states`; for a scan that
-  // is the running total, and `carries` (which may be null) goes in front of every output.
-  void (*fold[2])(const Block& block, void* states);
-  void (*scan[2])(const Block& block, void* states, const void* carries);
+  // These are null for a layout that has no loop. Each appends the block to `states`; for a scan
+  // that is the running total, and `carries` (which may be null) goes in front of every output.
+  void (*fold[kLayouts])(const Block& block, void* states);
+  void (*scan[kLayouts])(const Block& block, void* states, const void* carries);
 
-  // Writes one row of `width` results.
+  // Writes `width` results for each layer.
   void (*finish)(const Block& block, const void* states, double divisor, bool root);
 };
 

@@ -28,6 +28,8 @@ constexpr i64 kWholeRuns = 16;
 constexpr i64 kSmallBlock = 64;
 // Threads that share a row of columns get this many each, to keep off each other's cache lines.
 constexpr i64 kMinColumns = 64;
+// Short columns go in groups so small that prefetching covers the time spent on their states.
+constexpr i64 kShortColumns = 256;
 // With this many groups for each thread, an odd one hardly matters.
 constexpr i64 kGroupsPerThread = 8;
 
@@ -52,6 +54,7 @@ Partition::Partition(const plan::Problem& problem)
   choose_across();
   choose_staging();
   choose_groups();
+  choose_layers();
 }
 
 void Partition::choose_across() {
@@ -64,6 +67,11 @@ void Partition::choose_across() {
     if (chosen->size < 4 * kept.back().size) chosen = &kept.back();
   }
   across = *chosen;
+  layout = problem.columns ? kColumns : kRows;
+  if (problem.columns && across.size <= 4 && length * kept.back().size >= kSmallBlock) {
+    const auto narrow = static_cast<Layout>(kColumns + across.size - 1);
+    if (kernels.scan[narrow] != nullptr) layout = narrow;
+  }
   for (const plan::Dim& dim : kept) {
     if (&dim != chosen) outer.push_back(dim);
   }
@@ -74,9 +82,10 @@ void Partition::choose_staging() {
   for (int operand = 0; operand < kOperands; ++operand) {
     const bool along_axis = !problem.columns && (scan || operand == kInput);
     const plan::Dim& width = along_axis ? problem.axis.back() : across;
-    staged[operand] =
-        problem.data[operand] != nullptr && ((width.size > 1 && width.stride[operand] != 1) ||
-                                             problem.dtype[operand] != kernels.dtype[operand]);
+    const bool gaps = (width.size > 1 && width.stride[operand] != 1) ||
+                      (layout > kColumns && problem.axis.back().stride[operand] != across.size);
+    staged[operand] = problem.data[operand] != nullptr &&
+                      (gaps || problem.dtype[operand] != kernels.dtype[operand]);
   }
   staged[kInput] |= gathered || problem.element != kernels.dtype[kInput];
 }
@@ -92,10 +101,11 @@ void Partition::choose_groups() {
   threads = static_cast<int>(
       std::clamp<i64>(problem.lines() * length / kElementsPerThread, 1, thread_count()));
 
-  const i64 states = sizeof(GroupStates) / kernels.state_bytes;
+  const i64 states = GroupStates::kBytes / kernels.state_bytes;
   i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), kStagedElements);
   if (problem.columns) {
     if (buffered) most = std::min(most, kStagedElements / kWholeRuns);
+    if (length < kWholeRuns) most = std::min(most, kShortColumns);
   } else {
     most = std::clamp<i64>((buffered ? kStagedElements : 4 * kChunkElements) / run, 1, most);
     if (most > kernels.lanes) most -= most % kernels.lanes;
@@ -122,14 +132,39 @@ void Partition::choose_groups() {
   piece = !buffered ? length : problem.columns ? buffer_rows : kStagedElements;
 }
 
+// Groups of few columns and few positions would cost more to set up than to fold.
+void Partition::choose_layers() {
+  const i64 elements = across.size * length;
+  if (!problem.columns || groups_across_ > 1 || outer.rank() == 0 || split ||
+      std::ranges::count(staged, true) > 0) {
+    return;
+  }
+  const i64 room =
+      GroupStates::kBytes / (kernels.state_bytes * ceil_div(across.size, kernels.lanes));
+  const i64 wanted =
+      std::min({room, kChunkElements / elements, groups / (kGroupsPerThread * threads)});
+  if (wanted < 2) return;
+  layers = outer.back();
+  outer.truncate(outer.rank() - 1);
+  group_layers_ = std::min(wanted, layers.size);
+  groups_of_layers_ = ceil_div(layers.size, group_layers_);
+  groups = outer.count() * groups_of_layers_;
+}
+
 Group Partition::group(i64 index) const {
-  const i64 which = groups_across_ == 1 ? index : index / groups_across_;
-  const i64 first = (index - which * groups_across_) * group_lines;
-  const i64 lines = std::min(group_lines, across.size - first);
-  Group group{outer.offsets(which), lines,
-              one_state_per_line() ? lines : ceil_div(lines, kernels.lanes)};
+  // A group spans layers only if it is the only one across.
+  const i64 siblings = groups_across_ * groups_of_layers_;
+  const i64 which = siblings == 1 ? index : index / siblings;
+  const i64 sibling = index - which * siblings;
+  const i64 line = groups_across_ > 1 ? sibling * group_lines : 0;
+  const i64 layer = groups_across_ > 1 ? 0 : sibling * group_layers_;
+
+  Group group{outer.offsets(which), std::min(group_layers_, layers.size - layer),
+              std::min(group_lines, across.size - line), 0};
+  group.states =
+      group.layers * (one_state_per_line() ? group.lines : ceil_div(group.lines, kernels.lanes));
   for (int operand = 0; operand < kOperands; ++operand) {
-    group.offset[operand] += first * across.stride[operand];
+    group.offset[operand] += line * across.stride[operand] + layer * layers.stride[operand];
   }
   return group;
 }

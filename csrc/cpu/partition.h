@@ -10,12 +10,14 @@ namespace lanefold::cpu {
 
 // The states of one group of lines.
 struct GroupStates {
-  alignas(64) std::byte bytes[32 << 10];
+  static constexpr i64 kBytes = 32 << 10;
+  alignas(64) std::byte bytes[kBytes];
 };
 
 struct Group {
   plan::PerOperand<i64> offset;  // of its first line
-  i64 lines;
+  i64 layers;
+  i64 lines;  // in each layer
   i64 states;
 };
 
@@ -27,8 +29,10 @@ class Partition {
 
   const plan::Problem& problem;
   const Kernels& kernels;
-  plan::Dim across;  // the kept dim that a group's lines lie along
-  plan::Dims outer;  // the other kept dims
+  plan::Dim across;         // the kept dim that a group's lines lie along
+  plan::Dim layers{1, {}};  // one that it may span too, if it has few columns
+  plan::Dims outer;         // the other kept dims
+  Layout layout;
 
   // Whether the axis has runs so short that a block should span several of them.
   bool gathered;
@@ -49,9 +53,12 @@ class Partition {
   void choose_across();
   void choose_staging();
   void choose_groups();
+  void choose_layers();
   bool one_state_per_line() const;
 
   i64 groups_across_;
+  i64 group_layers_ = 1;
+  i64 groups_of_layers_ = 1;
 };
 
 }  // namespace lanefold::cpu

@@ -25,6 +25,7 @@ i64 Walker::read(Block& block, const Group& group, i64 begin, i64 end) {
     count = std::min(count, run - begin % run);
   }
   block.position = begin;
+  block.layers = group.layers;
   block.rows = problem_.columns ? count : group.lines;
   block.width = problem_.columns ? group.lines : count;
   if (partition_.staged[kInput]) {
@@ -33,7 +34,8 @@ i64 Walker::read(Block& block, const Group& group, i64 begin, i64 end) {
     // A lone row passes for one of a dense batch, so that it takes the same path.
     const Window from = window(kInput, group, begin);
     const bool lone = !problem_.columns && partition_.across.size == 1;
-    block.plane[kInput] = {from.data, lone ? block.width : from.row_stride};
+    block.plane[kInput] = {from.data, lone ? block.width : from.row_stride,
+                           partition_.layers.stride[kInput]};
   }
   return count;
 }
@@ -86,7 +88,8 @@ void Walker::deliver(Block& block, const plan::PerOperand<Window>& targets, Writ
   for (const Operand result : {kFirst, kSecond}) {
     block.plane[result] = partition_.staged[result]
                               ? Plane{buffer_[result].bytes, block.width}
-                              : Plane{targets[result].data, targets[result].row_stride};
+                              : Plane{targets[result].data, targets[result].row_stride,
+                                      partition_.layers.stride[result]};
   }
   write();
   for (const Operand result : {kFirst, kSecond}) {
@@ -110,7 +113,7 @@ void Walker::fold(const Group& group, i64 begin, i64 end, void* states) {
   Block block{};
   while (begin < end) {
     begin += read(block, group, begin, end);
-    kernels_.fold[problem_.columns](block, states);
+    kernels_.fold[partition_.layout](block, states);
   }
 }
 
@@ -120,7 +123,7 @@ void Walker::scan(const Group& group, i64 begin, i64 end, void* states, const vo
     const plan::PerOperand<Window> targets{
         {{}, window(kFirst, group, begin), window(kSecond, group, begin)}};
     begin += read(block, group, begin, end);
-    deliver(block, targets, [&] { kernels_.scan[problem_.columns](block, states, carries); });
+    deliver(block, targets, [&] { kernels_.scan[partition_.layout](block, states, carries); });
   }
 }
 
@@ -129,7 +132,7 @@ void Walker::finish(const Group& group, const void* states) {
   for (const Operand result : {kFirst, kSecond}) {
     targets[result] = {window(result, group, 0).data, 0, partition_.across.stride[result]};
   }
-  Block block{{}, 1, group.lines, 0};
+  Block block{{}, group.layers, 1, group.lines, 0};
   deliver(block, targets, [&] { kernels_.finish(block, states, problem_.divisor, problem_.root); });
 }
 

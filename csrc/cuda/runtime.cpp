@@ -65,11 +65,12 @@ void Runtime::launch(gpu::Function function, i64 blocks, int threads, const gpu:
                      std::span<const i64> arguments, gpu::Stream stream) {
   bind_context();
   // The driver copies each parameter from where these point.
-  std::array<const void*, 5> parameters{&buffers[kInput].data, &buffers[kFirst].data,
-                                        &buffers[kSecond].data, &buffers[gpu::kScratch].data,
-                                        arguments.data()};
-  check(driver_.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream,
-                               const_cast<void**>(parameters.data()), nullptr));
+  gpu::Buffers pointers = buffers;
+  const auto address = [&](int buffer) { return static_cast<void*>(&pointers[buffer].data); };
+  std::array<void*, 5> parameters{address(kInput), address(kFirst), address(kSecond),
+                                  address(gpu::kScratch), const_cast<i64*>(arguments.data())};
+  check(driver_.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.data(),
+                               nullptr));
 }
 
 }  // namespace lanefold::cuda

@@ -101,6 +101,11 @@ struct LastExtreme {
   static LF_FN State identity() { return {Order::worst(), splat<I>(-1)}; }
   static LF_FN State lift(V x, I position) { return {x, position}; }
 
+  // Whether x is sure to leave s as it is. Most elements do, once a scan is under way.
+  static LF_FN auto absorbs(State s, V x) -> decltype(x == x) {
+    return !Order::at_least(x, s.value) && x == x;
+  }
+
   // b's position is the larger one unless b is the identity, which must not win a tie.
   static LF_FN State combine(State a, State b) {
     const auto take = Order::at_least(b.value, a.value) || b.value != b.value;

@@ -7,6 +7,7 @@
 //   combine(a, b)         the state of a's elements followed by b's
 //   finish(state, how)    the results
 //   padding()             for reductions: an element that changes no result when appended
+//   absorbs(state, x)     optional: a quick test that appending x changes nothing
 #pragma once
 
 #include "monoids/vocabulary.h"

@@ -39,6 +39,7 @@ struct Monoids {
   LF_CONST bool kFloating = Number<Held<T>>::kFloating;
   using Precise = Either<Same<T, float>::kValue, typename Target::PreciseFloat, Held<T>>;
   using Wide = Either<kFloating, Precise, u64>;
+  LF_CONST bool kWidened = sizeof(Wide) > sizeof(Held<T>);
 
   using V = typename Target::template Value<Held<T>>;
   using I = typename Target::template Index<Held<T>>;
@@ -46,13 +47,12 @@ struct Monoids {
   using WideI = typename Target::template Index<Wide>;
 
   using Total = Either<kFloating, CompensatedSum<V, I>, Sum<WideV, WideI>>;
-  using Prod = Either<kFloating, ScaledProduct<WideV, WideI, (sizeof(Wide) > sizeof(Held<T>))>,
-                      Product<WideV, WideI>>;
+  using Prod = Either<kFloating, ScaledProduct<WideV, WideI, kWidened>, Product<WideV, WideI>>;
   using Max = Extreme<V, I, Greatest<V>>;
   using Min = Extreme<V, I, Least<V>>;
   using Argmax = FirstExtreme<V, I, Greatest<V>>;
   using Argmin = FirstExtreme<V, I, Least<V>>;
-  using Moments = Welford<WideV, WideI>;
+  using Moments = Welford<WideV, WideI, kWidened>;
 
   using Cumsum = Sum<WideV, WideI>;
   using Cumprod = Either<Target::kWalksSerially, Product<WideV, WideI>, Prod>;

@@ -129,11 +129,21 @@ LF_FN V if_finite(V x, V then, V otherwise) {
   return binade(x) < infinity<V>() ? then : otherwise;
 }
 
+// Values that are not negative are ordered as their bits are, and integers compare in one step.
+template <class V>
+LF_FN V larger_size(V a, V b) {
+  return bit_cast<V>(larger(bit_cast<Bits<V>>(a), bit_cast<Bits<V>>(b)));
+}
+template <class V>
+LF_FN V smaller_size(V a, V b) {
+  return bit_cast<V>(smaller(bit_cast<Bits<V>>(a), bit_cast<Bits<V>>(b)));
+}
+
 // The binade nearest to `power` whose reciprocal is a normal number too.
 template <class V>
 LF_FN V nearest_unit(V power) {
   const Bits<V> limit = splat<Bits<V>>(Number<V>::kBias - 1);
-  return smaller(larger(power, power_of_two<V>(-limit)), power_of_two<V>(limit));
+  return smaller_size(larger_size(power, power_of_two<V>(-limit)), power_of_two<V>(limit));
 }
 
 template <class V>

@@ -5,7 +5,8 @@
 
 namespace lanefold {
 
-template <class V, class I>
+// `kWidened` says that the elements were floats and V is double, so that the unit can stay 1.
+template <class V, class I, bool kWidened>
 struct Welford {
   using Value = V;
   using Index = I;
@@ -21,7 +22,7 @@ struct Welford {
   };
   LF_CONST int kLaws = kCommutative;
 
-  static LF_FN State identity() { return {nearest_unit(V{}), V{}, V{}, V{}, V{}}; }
+  static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, V{}, V{}}; }
   static LF_FN V padding() { return V{}; }
   static LF_FN State lift(V x, I position) { return fold(Run<V, I, 1>{{x}, {position}, I{} + 1}); }
 
@@ -30,8 +31,8 @@ struct Welford {
   static LF_FN State fold(Run<V, I, N> run) {
     V largest = binade(run.value[0]);
     LF_UNROLL
-    for (int k = 1; k < N; ++k) largest = larger(largest, binade(run.value[k]));
-    const V unit = nearest_unit(largest);
+    for (int k = 1; k < N; ++k) largest = larger_size(largest, binade(run.value[k]));
+    const V unit = unit_for(largest);
     const V scale = reciprocal_of_unit(unit);
     const V pivot = if_finite(run.value[0], run.value[0] * scale, V{});
 
@@ -41,27 +42,29 @@ struct Welford {
       distance.at[k] = run.count > k ? multiply_add(run.value[k], scale, -pivot) : V{};
     }
     const V count = convert<V>(run.count);
-    const V offset = Tree<Sum<V, I>, N>::fold(distance) / larger(count, splat<V>(1));
+    const V offset = Tree<Sum<V, I>, N>::fold(distance) / larger_size(count, splat<V>(1));
 
-    V squares = V{};
+    // Two chains of additions overlap.
+    Array<V, 2> squares{};
     LF_UNROLL
     for (int k = 0; k < N; ++k) {
       const V deviation = run.count > k ? distance.at[k] - offset : V{};
-      squares = multiply_add(deviation, deviation, squares);
+      squares.at[k % 2] = multiply_add(deviation, deviation, squares.at[k % 2]);
     }
     const V mean = pivot + offset;
-    return {unit, mean, offset - (mean - pivot), squares, count};
+    return {unit, mean, offset - (mean - pivot), squares.at[0] + squares.at[1], count};
   }
 
   // The mean moves from the heavier side, which the identity never is.
   static LF_FN State combine(State a, State b) {
-    const V unit = larger(a.unit, b.unit);
+    const V unit = kWidened ? splat<V>(1) : larger_size(a.unit, b.unit);
     a = in_unit(a, unit);
     b = in_unit(b, unit);
     const V count = a.count + b.count;
     const V gap = (b.pivot - a.pivot) + (b.offset - a.offset);
-    const V shift = gap * (smaller(a.count, b.count) / larger(count, splat<V>(1)));
-    const V squares = multiply_add(gap * shift, larger(a.count, b.count), a.squares + b.squares);
+    const V shift = gap * (smaller_size(a.count, b.count) / larger_size(count, splat<V>(1)));
+    const V squares =
+        multiply_add(gap * shift, larger_size(a.count, b.count), a.squares + b.squares);
 
     const auto from_b = a.count < b.count;
     const V pivot = from_b ? b.pivot : a.pivot;
@@ -76,17 +79,20 @@ struct Welford {
             if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit};
   }
 
+  static LF_FN V unit_for(V power) { return kWidened ? splat<V>(1) : nearest_unit(power); }
+
   static LF_FN State in_unit(State s, V unit) {
+    if (kWidened) return s;
     const V ratio = s.unit * reciprocal_of_unit(unit);
     return {unit, s.pivot * ratio, s.offset * ratio, s.squares * ratio * ratio, s.count};
   }
 };
 
-template <class V, class I>
-struct RunFolder<Welford<V, I>> {
+template <class V, class I, bool kWidened>
+struct RunFolder<Welford<V, I, kWidened>> {
   template <int N>
-  static LF_FN typename Welford<V, I>::State fold(Run<V, I, N> run) {
-    return Welford<V, I>::fold(run);
+  static LF_FN typename Welford<V, I, kWidened>::State fold(Run<V, I, N> run) {
+    return Welford<V, I, kWidened>::fold(run);
   }
 };
 

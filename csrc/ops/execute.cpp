@@ -27,7 +27,8 @@ bool endangers_input(const Call& call, const at::Tensor& out) {
          out.strides() != input.strides();
 }
 
-plan::Dtype dtype_of(at::ScalarType type) { return find_dtype(type).value(); }
+// NOLINTNEXTLINE(bugprone-unchecked-optional-access): `Call` has checked every dtype
+plan::Dtype dtype_of(at::ScalarType type) { return *find_dtype(type); }
 
 plan::Dtype element_of(const Call& call) {
   // Sums and products wrap, so casting the result equals casting every element.

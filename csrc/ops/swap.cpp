@@ -141,7 +141,7 @@ std::tuple<Names, Names> choices() {
 
 // The outcomes that an operator has had, with their counts.
 c10::Dict<std::string, int64_t> counts(const std::string& op) {
-  c10::Dict<std::string, int64_t> counts;
+  const c10::Dict<std::string, int64_t> counts;  // a handle
   for (int outcome = 0; outcome < kOutcomes; ++outcome) {
     const int64_t count = switchboards().at(op).count[outcome];
     if (count > 0) counts.insert(kOutcomeNames[outcome], count);

@@ -38,10 +38,10 @@ struct KernelSpec {
 
   int threads = 0;
   int resident = 2;  // blocks that the compiler must leave registers for on a multiprocessor
-  int team = 1;    // threads that share a line
-  int items = 1;   // of a run: elements in a tile, else packs
-  int rounds = 1;  // lines for each team
-  int levels = 0;  // of the tree above a scan's tiles
+  int team = 1;      // threads that share a line
+  int items = 1;     // of a run: elements in a tile, else packs
+  int rounds = 1;    // lines for each team
+  int levels = 0;    // of the tree above a scan's tiles
   int fanout = 2;
 
   auto operator<=>(const KernelSpec&) const = default;

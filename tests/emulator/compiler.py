@@ -62,7 +62,7 @@ def library():
 
     with FileLock(folder() / "lock"):
         if not path.exists():
-            setup.write_kernel_library(folder(), "cuda")
+            setup.write_kernel_libraries(folder())
             with ThreadPoolExecutor() as pool:
                 objects = list(pool.map(compile_one, SOURCES))
             soname = f"-Wl,-soname,lanefold-emulator-{folder().name}.so"

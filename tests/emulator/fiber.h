@@ -20,7 +20,7 @@ class Fiber {
   void restart() { started_ = false; }
 
   bool owns(const void* address) const {
-    return static_cast<size_t>(static_cast<const char*>(address) - stack_.get()) < kStackBytes;
+    return address >= stack_.get() && address < stack_.get() + kStackBytes;
   }
 
  private:

@@ -45,13 +45,15 @@ EMULATOR_UNWATCHED unsigned atomicAdd(unsigned* counter, unsigned step) {
 
 // compiler.py turns each line of PTX into a call of the function named after its instruction.
 EMULATOR_UNWATCHED void emulator_copy_16(void* to, const void* from) { memcpy(to, from, 16); }
-__forceinline__ void ptx_ld_global_v4_u32(unsigned& x, unsigned& y, unsigned& z, unsigned& w, const void* from) {
+__forceinline__ void ptx_ld_global_v4_u32(unsigned& x, unsigned& y, unsigned& z, unsigned& w,
+                                          const void* from) {
   unsigned words[4];
   emulator_access_16(from, false);
   emulator_copy_16(words, from);
   x = words[0], y = words[1], z = words[2], w = words[3];
 }
-__forceinline__ void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsigned z, unsigned w) {
+__forceinline__ void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsigned z,
+                                          unsigned w) {
   const unsigned words[4] = {x, y, z, w};
   emulator_access_16(to, true);
   emulator_copy_16(to, words);
@@ -80,11 +82,11 @@ EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, E), void** para
 }
 
 // compiler.py puts this after the source. The layout is that of `emulator::Kernel`.
-#define EMULATOR_EXPORT(name) \
+#define EMULATOR_EXPORT(name)                                                       \
   static void emulated_call(void** parameters) { emulator_call(name, parameters); } \
-  extern "C" __global__ const struct { \
-    void (*call)(void**); \
-    char* shared_begin; \
-    char* shared_end; \
+  extern "C" __global__ const struct {                                              \
+    void (*call)(void**);                                                           \
+    char* shared_begin;                                                             \
+    char* shared_end;                                                               \
   } emulated_##name = {emulated_call, __start_emulated_shared, __stop_emulated_shared};
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -1,7 +1,6 @@
 #include "machine.h"
 
 #include <algorithm>
-#include <deque>
 #include <list>
 #include <mutex>
 #include <numeric>
@@ -34,7 +33,7 @@ struct Block {
 };
 
 void thread_body();
-std::deque<Fiber> all_fibers;
+std::list<Fiber> all_fibers;
 std::vector<Fiber*> idle_fibers;
 
 class Machine {
@@ -257,7 +256,7 @@ EMULATOR_API void emulator_access_16(const void* address, bool write) {
 
 // Kernels are compiled with -fsanitize=thread but linked without its library, so every load and
 // store of theirs calls one of these.
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
 #define HOOK(name, bytes, alignment, write, coherent)                  \
   EMULATOR_API void __tsan_##name(const void* address) {               \
     machine->access(address, bytes, alignment, write, coherent, SITE); \
@@ -282,6 +281,6 @@ EMULATOR_API void __tsan_write_range(const void* address, size_t bytes) {
   machine->access(address, bytes, 4, true, false, SITE);
 }
 EMULATOR_API void __tsan_init() {}
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 }  // namespace emulator

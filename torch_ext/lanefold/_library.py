@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 PATH = Path(__file__).with_name("_native.so")
-torch.ops.load_library(PATH)  # type: ignore[no-untyped-call]
+torch.ops.load_library(PATH)
 ops = torch.ops.lanefold
 
 

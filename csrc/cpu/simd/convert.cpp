@@ -21,9 +21,8 @@ LF_LOOP void convert_all(const std::byte* from, std::byte* to, i64 count) {
   using Source = Vector<Held<From>>;
   using Result = Vector<Held<To>>;
   constexpr int kBatch = kVectorBytes / 4;
-  for_each_vector<kBatch>(count, [&]<class Count>(i64 start, Count lanes) {
-    i64 size = kBatch;
-    if constexpr (!std::is_same_v<Count, Whole>) size = lanes;
+  for_each_vector<kBatch>(count, [&]<class Count>(i64 start, Count /*lanes*/) {
+    const i64 size = std::is_same_v<Count, Whole> ? kBatch : count - start;
     Held<From> source[kBatch] = {};
     for_each_vector<kLanes<Source>>(size, [&](i64 k, auto part) {
       const Source x = load<Source>(reinterpret_cast<const From*>(from) + start + k, part);

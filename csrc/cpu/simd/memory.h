@@ -12,15 +12,39 @@ struct Whole {};
 // Calls `visit(offset, count)` for each vector of `width` elements. Only the last has a number
 // for its count.
 template <int kStep, class Visitor>
-LF_FN void for_each_vector(i64 width, Visitor visit) {
+void for_each_vector(i64 width, Visitor visit) {
   i64 offset = 0;
   for (; offset + kStep <= width; offset += kStep) visit(offset, Whole{});
   if (offset < width) visit(offset, static_cast<int>(width - offset));
 }
 
 template <class T>
-LF_FN T* row_of(const Plane& plane, i64 row) {
-  return reinterpret_cast<T*>(plane.data) + row * plane.pitch;
+LF_FN T* row_of(const Plane& plane, i64 layer, i64 row) {
+  return reinterpret_cast<T*>(plane.data) + layer * plane.layer_pitch + row * plane.pitch;
+}
+
+// A loop with much arithmetic has too few loads in flight to keep memory busy by itself.
+inline constexpr int kCacheLine = 64;
+inline constexpr int kPrefetchBytes = 2048;
+
+// Asks for what lies `ahead` bytes past the next kBytes.
+template <int kBytes>
+LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
+  LF_UNROLL
+  for (int offset = 0; offset < kBytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(next) + ahead + offset);
+  }
+}
+
+// For columns that are swept `rows` at a time: some way along a long row, or else a later sweep.
+template <class T>
+LF_FN i64 prefetch_distance(const Block& block, int rows) {
+  constexpr i64 kSize = sizeof(T);
+  const i64 sweep = block.width * kSize * rows;
+  if (block.width * kSize > kPrefetchBytes || block.rows <= rows) {
+    return kPrefetchBytes / (block.rows <= 4 ? 1 : 4);
+  }
+  return (2 * kPrefetchBytes / sweep + 1) * rows * block.plane[kInput].pitch * kSize;
 }
 
 template <class T, int N>

@@ -47,6 +47,7 @@ struct Reduce {
 
   // Lane k of the result folds the row's elements k, k + kWidth, ...
   static State fold_row(const T* row, i64 width, I position) {
+    prefetch<2 * kWidth * sizeof(T)>(row);
     if (width < kWidth) return fold_edge(row, position, static_cast<int>(width));
     const auto at = [&](i64 vector) { return position + static_cast<Scalar<I>>(vector * kWidth); };
     State state = fold_run<1>(row, 0, position, 0, Whole{});
@@ -55,7 +56,10 @@ struct Reduce {
     };
     const i64 vectors = width / kWidth;
     i64 v = 1;
-    for (; v + kRun <= vectors; v += kRun) append.template operator()<kRun>(v);
+    for (; v + kRun <= vectors; v += kRun) {
+      prefetch<kRun * kWidth * sizeof(T)>(row + v * kWidth);
+      append.template operator()<kRun>(v);
+    }
     for_each_short_run<kRun / 2>(vectors, vectors - v, append);
     const int rest = static_cast<int>(width % kWidth);
     if (rest == 0) return state;
@@ -87,7 +91,7 @@ struct Reduce {
 
     for (i64 first = 0; first < block.rows; first += kWidth) {
       const i64 count = std::min<i64>(kWidth, block.rows - first);
-      const T* from = row_of<T>(input, first);
+      const T* from = row_of<T>(input, 0, first);
       State partial[kWidth];
       int vectors = 0;
       if (packed) {
@@ -104,39 +108,56 @@ struct Reduce {
     }
   }
 
-  LF_LOOP static void columns(const Block& block, void* states) {
-    const Plane input = block.plane[kInput];
-    const i64 width = block.width;
-    const auto sweep = [&]<int N>(i64 row) {
-      const T* from = row_of<T>(input, row);
-      const I position = splat<I>(block.position + row);
-      auto* total = static_cast<State*>(states);
-      for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
-        *total = M::combine(*total, fold_run<N>(from + offset, input.pitch, position, 1, lanes));
-        ++total;
+  LF_LOOP static void columns(const Block& shared_block, void* states) {
+    const Block block = shared_block;  // which the stores below cannot be taken to change
+    const Plane& input = block.plane[kInput];
+    const i64 whole_runs = block.rows / kRun * kRun;
+    const i64 ahead = prefetch_distance<T>(block, kRun);
+    for (i64 layer = 0; layer < block.layers; ++layer) {
+      State* totals = static_cast<State*>(states) + layer * ((block.width + kWidth - 1) / kWidth);
+      const auto append = [&]<int N>(State& total, i64 row, i64 offset, auto lanes) {
+        const T* from = row_of<T>(input, layer, row) + offset;
+        LF_UNROLL
+        for (int k = 0; k < N; ++k) prefetch<1>(from + k * input.pitch, ahead);
+        const I position = splat<I>(block.position + row);
+        total = M::combine(total, fold_run<N>(from, input.pitch, position, 1, lanes));
+      };
+      for (i64 row = 0; row < whole_runs; row += kRun) {
+        for_each_vector<kWidth>(block.width, [&](i64 offset, auto lanes) {
+          append.template operator()<kRun>(totals[offset / kWidth], row, offset, lanes);
+        });
+      }
+      if (whole_runs == block.rows) continue;
+      for_each_vector<kWidth>(block.width, [&](i64 offset, auto lanes) {
+        State total = totals[offset / kWidth];
+        for_each_short_run<kRun / 2>(block.rows, block.rows - whole_runs, [&]<int N>(i64 row) {
+          append.template operator()<N>(total, row, offset, lanes);
+        });
+        totals[offset / kWidth] = total;
       });
-    };
-    i64 row = 0;
-    for (; row + kRun <= block.rows; row += kRun) sweep.template operator()<kRun>(row);
-    for_each_short_run<kRun / 2>(block.rows, block.rows - row, sweep);
+    }
   }
 
   LF_LOOP static void finish(const Block& block, const void* states, double divisor, bool root) {
-    auto* first = row_of<typename Common::First>(block.plane[kFirst], 0);
-    auto* second = row_of<typename Common::Second>(block.plane[kSecond], 0);
     const Finish<V> how{splat<V>(divisor), root};
     const auto* state = static_cast<const State*>(states);
-    for_each_vector<kWidth>(block.width, [&](i64 offset, auto lanes) {
-      const auto results = M::finish(*state++, how);
-      if (first != nullptr) store(first + offset, results.first, lanes);
-      if (second != nullptr) store(second + offset, results.second, lanes);
-    });
+    const bool wants_first = block.plane[kFirst].data != nullptr;
+    const bool wants_second = block.plane[kSecond].data != nullptr;
+    for (i64 layer = 0; layer < block.layers; ++layer) {
+      auto* first = row_of<typename Common::First>(block.plane[kFirst], layer, 0);
+      auto* second = row_of<typename Common::Second>(block.plane[kSecond], layer, 0);
+      for_each_vector<kWidth>(block.width, [&](i64 offset, auto lanes) {
+        const auto results = M::finish(*state++, how);
+        if (wants_first) store(first + offset, results.first, lanes);
+        if (wants_second) store(second + offset, results.second, lanes);
+      });
+    }
   }
 
   static constexpr Kernels kernels() {
     Kernels table = Common::kernels();
-    table.fold[0] = rows;
-    table.fold[1] = columns;
+    table.fold[kRows] = rows;
+    table.fold[kColumns] = columns;
     table.finish = finish;
     return table;
   }

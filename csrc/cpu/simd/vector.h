@@ -82,11 +82,12 @@ LF_FN auto shuffle(V a, V b) {
 template <class M, class Source>
 LF_FN typename M::State shuffle_states(typename M::State a, typename M::State b) {
   using Word = Bits<typename M::Value>;
-  using Words = Array<Word, sizeof(a) / sizeof(Word)>;
+  constexpr int kFields = sizeof(a) / kVectorBytes;
+  using Words = Array<Word, kFields>;
   Words result = bit_cast<Words>(a);
   const Words other = bit_cast<Words>(b);
   LF_UNROLL
-  for (unsigned field = 0; field < sizeof(a) / sizeof(Word); ++field) {
+  for (int field = 0; field < kFields; ++field) {
     result.at[field] = shuffle<Source, kLanes<Word>>(result.at[field], other.at[field]);
   }
   return bit_cast<typename M::State>(result);

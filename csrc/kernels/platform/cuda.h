@@ -12,7 +12,7 @@
 #define LF_CONSTANT
 
 #define LF_ENTRY(name, Kernel, C)                                                           \
-  extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident)                                 \
+  extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident)                   \
       name(const C::Input* input, C::First* first, C::Second* second, u64* scratch,         \
            const Arguments<C::kKeptRank, C::kAxisRank> args) {                              \
     __shared__ Kernel<C>::Shared shared;                                                    \

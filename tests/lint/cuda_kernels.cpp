@@ -1,0 +1,8 @@
+// Kernels are compiled only at run time. This brings their source before clang-tidy.
+#include "../emulator/intrinsics.h"
+// clang-format off
+#include "kernels/platform/cuda.h"
+#include "monoids/table.h"
+#include "kernels/reduce.h"
+#include "kernels/scan.h"
+// clang-format on
