@@ -57,6 +57,9 @@ def write_kernel_libraries(folder: Path) -> None:
 class Build(BuildExtension):
     """Adds the embedded kernel source, and the SIMD loops once for each instruction set."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args, no_python_abi_suffix=True)
+
     def build_extension(self, ext: Extension) -> None:
         temp = Path(self.build_temp).resolve()
         temp.mkdir(parents=True, exist_ok=True)
@@ -64,12 +67,13 @@ class Build(BuildExtension):
         ext.include_dirs.append(str(temp))
 
         def compile_loops(name: str) -> list[str]:
-            return self.compiler.compile(
+            objects: list[str] = self.compiler.compile(
                 sources("cpu/simd/*.cpp"),
                 output_dir=str(temp / name),
                 include_dirs=[str(SOURCE)],
                 extra_postargs=[*FLAGS, *SIMD_FLAGS, *INSTRUCTION_SETS[name], f"-DLF_ISA={name}"],
             )
+            return objects
 
         with ThreadPoolExecutor() as pool:
             ext.extra_objects = list(chain(*pool.map(compile_loops, INSTRUCTION_SETS)))
@@ -90,5 +94,5 @@ if __name__ == "__main__":
                 py_limited_api=True,
             )
         ],
-        cmdclass={"build_ext": Build.with_options(no_python_abi_suffix=True)},
+        cmdclass={"build_ext": Build},
     )
