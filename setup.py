@@ -16,6 +16,13 @@ FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden",
 # GCC's own AVX-512 headers set off the last of these.
 SIMD_FLAGS = ["-ftree-vectorize", "-fno-strict-aliasing", "-Wno-uninitialized"]
 
+# Without OpenMP, at::parallel_for is serial.
+OPENMP_FLAGS, LINK_FLAGS = ["-fopenmp"], ["-fopenmp", "-ldl"]
+if platform.system() == "Darwin":
+    FLAGS.append("-mmacosx-version-min=14.0")
+    # Apple's clang has no OpenMP runtime. torch ships the header, and will have loaded its own.
+    OPENMP_FLAGS, LINK_FLAGS = ["-Xclang", "-fopenmp"], ["-undefined", "dynamic_lookup"]
+
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
@@ -88,9 +95,8 @@ if __name__ == "__main__":
                 sources("*/*.cpp"),
                 depends=sources("**/*.h") + sources("cpu/simd/*.cpp"),
                 include_dirs=[str(SOURCE)],
-                # Without OpenMP, at::parallel_for is serial.
-                extra_compile_args=[*FLAGS, "-fopenmp"],
-                extra_link_args=["-fopenmp", "-ldl"],
+                extra_compile_args=[*FLAGS, *OPENMP_FLAGS],
+                extra_link_args=LINK_FLAGS,
                 py_limited_api=True,
             )
         ],

@@ -15,7 +15,8 @@ from benchmarks import cases, contenders
 from benchmarks.timing import race
 from benchmarks.verify import verify
 
-RIVALS = ("stock", "compile", "numpy", "cub")
+RIVALS = ("stock", "compile", "numpy", "cub", "mlx")
+PEERS = {"cpu": "numpy", "cuda": "cub", "mps": "mlx"}
 # Below this many elements, stock is also timed before the swap-in is ever registered.
 SMALL = 1 << 16
 
@@ -29,7 +30,7 @@ def parse() -> argparse.Namespace:
         "--against",
         nargs="*",
         choices=[name for name in contenders.MAKERS if name not in ("stock", "lanefold")],
-        help="what to time besides stock and the swap-in (default: compile, numpy or cub, floor)",
+        help="besides stock and the swap-in (default: compile, the device's peer, floor)",
     )
     parser.add_argument("--megabytes", type=float, default=64, help="of input, for the sweep")
     parser.add_argument(
@@ -52,13 +53,18 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--csv", type=Path, help="a file that gets each row as it is measured")
     args = parser.parse_args()
     if args.against is None:
-        args.against = ["compile", "cub" if args.device.type == "cuda" else "numpy", "floor"]
+        args.against = ["compile", PEERS[args.device.type], "floor"]
     suite = (
         cases.workloads()
         if args.suite == "workloads"
         else cases.sweep(int(args.megabytes * 2**20), getattr(torch, args.dtype))
     )
-    args.cases = [case for case in suite if args.only.search(case.name)]
+    absent = torch.float64 if args.device.type == "mps" else None
+    args.cases = [
+        case
+        for case in suite
+        if args.only.search(case.name) and absent not in (case.dtype, case.out_dtype or case.dtype)
+    ]
     if not args.cases:
         parser.error(f"no case matches {args.only.pattern!r}")
     return args
@@ -81,11 +87,9 @@ def ratios(times: dict[str, float]) -> dict[str, float]:
 def main() -> None:
     args = parse()
     names = ["stock", *dict.fromkeys(args.against), "lanefold"]
-    hardware = (
-        torch.cuda.get_device_name(args.device)
-        if args.device.type == "cuda"
-        else f"{torch.get_num_threads()} threads, {lanefold.instruction_set()}"
-    )
+    hardware = f"{torch.get_num_threads()} threads, {lanefold.instruction_set()}"
+    if args.device.type != "cpu":
+        hardware = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "MPS"
     print(f"torch {torch.__version__}, {hardware}; times in microseconds")
     untouched = {
         case: measure(case, ["stock"], args)["stock"]

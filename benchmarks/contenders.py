@@ -65,6 +65,31 @@ def numpy(case: Case, x: Tensor) -> Contender | None:
     return Contender(lambda: [step() for step in steps])
 
 
+def mlx(case: Case, x: Tensor) -> Contender | None:
+    import mlx.core as mx  # which only a Mac has
+
+    names = {"amax": "max", "amin": "min"}
+    if case.op in ("max", "min") and case.dims:
+        names[case.op] = f"{case.op}_arg{case.op}"
+    # MLX has no running indices, and takes one axis for a position.
+    if case.op in ("cummax", "cummin") or not x.is_contiguous():
+        return None
+    wide = x.cpu().float() if x.dtype == torch.bfloat16 else x.cpu()
+    dtype = str(case.out_dtype or x.dtype).removeprefix("torch.").replace("bool", "bool_")
+    array = mx.array(wide.numpy()).astype(getattr(mx, dtype))
+    steps = [
+        partial(
+            getattr(mx, name),
+            array,
+            axis=case.keywords().get("dim"),
+            **{"ddof": 1} if name in ("var", "std") else {},
+        )
+        for name in names.get(case.op, case.op).split("_")
+    ]
+    # Each call is only queued, as torch's are, and `mx.synchronize` waits at the end of a batch.
+    return Contender(lambda: mx.async_eval([step() for step in steps]), wait=mx.synchronize)
+
+
 def floor(case: Case, x: Tensor) -> Contender:
     """As many bytes through warm memory: a device copy on a GPU, a read and a fill on the CPU."""
     read, written = traffic(case, x)
@@ -80,6 +105,7 @@ MAKERS: dict[str, Callable[[Case, Tensor], Contender | None]] = {
     "compile": compiled,
     "numpy": numpy,
     "cub": cub.contender,
+    "mlx": mlx,
     "floor": floor,
     "lanefold": swapped,
     "torch.ops": torch_ops,

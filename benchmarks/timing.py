@@ -15,10 +15,11 @@ SLOW_CALL = 0.5  # seconds; such a call is timed once
 class Contender:
     call: Callable[[], object]
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
+    wait: Callable[[], object] | None = None  # for its queued work, if that is not torch's
 
 
 def _batch(contender: Contender, calls: int, device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = contender.wait or torch.get_device_module(device).synchronize
     with contender.setting():
         synchronize()
         start = time.perf_counter()

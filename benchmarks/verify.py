@@ -16,6 +16,8 @@ def verify(case: Case, x: Tensor) -> None:
     if lanefold.stats() != {case.op: lanefold.OpStats(served=1)}:
         raise AssertionError(f"{case.name} was not served: {lanefold.stats()}")
 
+    if x.is_mps:  # which has no float64
+        x, results = x.cpu(), tuple(result.cpu() for result in results)
     op, keywords = getattr(torch, case.op), case.keywords()
     floating = results[0].is_floating_point()
     if floating:

@@ -1,5 +1,6 @@
 """The back ends that the suite runs on."""
 
+import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -18,6 +19,18 @@ class Backend:
     @property
     def is_gpu(self):
         return self.name != "cpu"
+
+    @property
+    def is_metal(self):
+        """Metal has no float64, and flushes subnormal numbers to zero."""
+        return self.device == "mps" or self.emulated == "metal"
+
+    @property
+    def widest(self):
+        return torch.float32 if self.is_metal else torch.float64
+
+    def has(self, dtype):
+        return not self.is_metal or dtype not in (torch.float64, torch.complex128)
 
     @property
     def long(self):
@@ -40,6 +53,10 @@ class Backend:
         return result.cpu() if isinstance(result, torch.Tensor) else tuple(r.cpu() for r in result)
 
 
-BACKENDS = [Backend("cpu"), Backend("emulated_cuda", emulated="cuda")]
+BACKENDS = [Backend("cpu")]
+if sys.platform == "linux":
+    BACKENDS += [Backend(f"emulated_{name}", emulated=name) for name in ("cuda", "metal")]
 if torch.cuda.is_available():
     BACKENDS.append(Backend("cuda", device="cuda"))
+if torch.backends.mps.is_available():
+    BACKENDS.append(Backend("mps", device="mps"))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.backends import BACKENDS
+from tests.backends import BACKENDS, Backend
 
 pytest.register_assert_rewrite("tests.reference")
 settings.register_profile(
@@ -29,14 +29,24 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_collection_modifyitems(config, items):
-    def backend_of(item):
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        return backend and backend.name
+def _dtypes(value):
+    if isinstance(value, tuple):
+        return [dtype for part in value for dtype in _dtypes(part)]
+    dtype = value.dtype if isinstance(value, torch.Tensor) else value
+    return [dtype] if isinstance(dtype, torch.dtype) else []
 
-    if wanted := config.getoption("backend"):
-        config.hook.pytest_deselected(items=[item for item in items if backend_of(item) != wanted])
-        items[:] = [item for item in items if backend_of(item) == wanted]
+
+def _applies(item, wanted):
+    """Whether a test is for the wanted back end, and its dtypes exist there."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if not isinstance(backend := parameters.get("backend"), Backend):
+        return wanted is None
+    dtypes = _dtypes(tuple(parameters.values()))
+    return wanted in (None, backend.name) and all(map(backend.has, dtypes))
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if _applies(item, config.getoption("backend"))]
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)

@@ -48,6 +48,7 @@ LAYOUTS = {
     "odd_columns": lambda new, n: (new(n // 50, 131), 0),
     "narrow_columns": lambda new, n: (new(n // 2, 3), 0),
     "two_columns": lambda new, n: (new(2, n // 2 + 1, 2), 1),
+    "sliced_narrow_columns": lambda new, n: (new(n // 4, 4)[:, :2], 0),
     "small_slabs": lambda new, n: (new(n // 20, 4, 3), 1),
     "short_columns": lambda new, n: (new(3, n // 32 * 16), 0),
     "offset": lambda new, n: (new(5 * 1024 + 1)[1:].view(5, 1024), 1),

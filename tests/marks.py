@@ -1,5 +1,7 @@
 """Marks that several files use."""
 
+import sys
+
 import pytest
 import torch
 
@@ -17,3 +19,5 @@ on_hardware = on(lambda backend: not backend.emulated)
 on_emulators = on(lambda backend: backend.emulated)
 on_cuda = on(lambda backend: backend.device == "cuda")
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="this torch ships no NVRTC")
+on_mps = on(lambda backend: backend.device == "mps")
+needs_emulator = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from tests.emulator import emulate
+from tests.marks import needs_emulator
+
+pytestmark = needs_emulator
 
 SOURCE = """
 using namespace lanefold;

@@ -9,8 +9,10 @@ import torch
 
 from tests import nvrtc
 from tests.emulator import compiler, emulate
-from tests.marks import needs_nvrtc, on_cuda
+from tests.marks import needs_emulator, needs_nvrtc, on_cuda
 from tests.reference import assert_equal
+
+pytestmark = needs_emulator
 
 
 @pytest.fixture
@@ -18,7 +20,7 @@ def compiles(monkeypatch):
     """The names of the kernels that reach the compiler."""
     names, real = [], compiler.compile_kernel
     monkeypatch.setattr(
-        compiler, "compile_kernel", lambda *args: names.append(args[1]) or real(*args)
+        compiler, "compile_kernel", lambda *args: names.append(args[2]) or real(*args)
     )
     return names
 
@@ -60,8 +62,10 @@ def test_threads_with_no_context_share_one_first_compile(tmp_path, compiles):
 def test_a_failed_build_of_a_later_pass_leaves_the_input_whole(tmp_path, monkeypatch):
     real = compiler.compile_kernel
 
-    def break_last_pass(source, *rest):
-        return real(source + "#error planted\n" * ("kSchedule = kRescan" in source), *rest)
+    def break_last_pass(platform, source, *rest):
+        return real(
+            platform, source + "#error planted\n" * ("kSchedule = kRescan" in source), *rest
+        )
 
     x = torch.ones(5000)
     with emulate("cuda", cache=tmp_path, forward_progress=False) as gpu:

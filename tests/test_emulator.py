@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from tests.emulator import emulate
+from tests.marks import needs_emulator
+
+pytestmark = needs_emulator
 
 
 def run(body, *, blocks=1, threads=64, **settings):
@@ -76,6 +79,11 @@ def test_waiting_for_a_block_that_may_not_have_started_deadlocks():
 def test_what_nobody_wrote_is_poison(value):
     out, _ = run(f"if (in[0]) shared[t] = 0; out[t] = {value};", threads=32)
     assert (out == -1).all()
+
+
+def test_a_loop_that_never_yields_is_a_deadlock():
+    with pytest.raises(RuntimeError, match="deadlock"):
+        run("while (load_relaxed((u64*)out) == 0) {}")
 
 
 def test_orders_are_hostile_and_seeded():

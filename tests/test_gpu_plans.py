@@ -11,9 +11,11 @@ from benchmarks import cases
 from benchmarks.contenders import traffic
 from tests import nvrtc
 from tests.emulator import emulate
-from tests.marks import needs_nvrtc
+from tests.marks import needs_emulator, needs_nvrtc
 
-MULTIPROCESSORS = 132
+pytestmark = needs_emulator
+
+MULTIPROCESSORS, APPLE_CORES = 132, 40
 LARGE = [
     *cases.sweep(256 << 20, torch.float32),
     *(
@@ -45,13 +47,25 @@ def name(case):
     return f"{case.name}-{case.dtype}"
 
 
-def launches(case, **settings):
-    """The launches for a case on an H100. No page of the tensors is ever touched."""
+def launches(case, platform="cuda", **settings):
+    """The launches for a case on an H100 or an Apple GPU. No page of a tensor is touched."""
     layout = case.make_input(torch.device("meta"))
     x = torch.empty_strided(layout.shape, layout.stride(), dtype=case.dtype)
-    with emulate("cuda", shrunk=False, executes=False, **settings) as gpu:
+    with emulate(platform, shrunk=False, executes=False, **settings) as gpu:
         getattr(lanefold, case.op)(x, **case.keywords())
     return gpu.launches
+
+
+@pytest.mark.parametrize("op", ["cumsum", "cummax", "sum", "argmax", "var"])
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((1, 2**24), 1), ((3, 5_000_001), 1), ((2**23, 2), 0), ((2**20, 17), 0)],
+    ids=str,
+)
+def test_few_long_rows_and_narrow_columns_fill_an_apple_gpu(op, shape, dim):
+    planned = launches(cases.Case("", op, shape, torch.float32, (dim,)), "metal")
+    passes = [launch for launch in planned if not re.search("level|parts", launch.name)]
+    assert [launch.blocks >= 8 * APPLE_CORES for launch in passes] == [True] * (1 + ("cum" in op))
 
 
 @pytest.mark.parametrize("case", LARGE + OTHER_DTYPES, ids=name)
@@ -113,12 +127,14 @@ def test_rarer_kernels_compile_without_spills(case):
     ],
     ids=str,
 )
-def test_traffic_is_near_the_minimum(op, dtype, shape, dim):
+@pytest.mark.parametrize("platform", ["cuda", "metal"])
+def test_traffic_is_near_the_minimum(op, dtype, shape, dim, platform):
     case = cases.Case("", op, shape, dtype, (dim,))
     x = case.make_input(torch.device("cpu"))
-    with emulate("cuda", shrunk=False, counts_traffic=True) as gpu:
+    with emulate(platform, shrunk=False, counts_traffic=True, checks_kernels=False) as gpu:
         getattr(lanefold, op)(x, dim)
     least = sum(traffic(case, x))
-    assert least <= sum(launch.moved for launch in gpu.launches) <= 1.1 * least
+    bound = 1.6 if gpu.launches[-1].constant("Schedule") == "kRescan" else 1.1
+    assert least <= sum(launch.moved for launch in gpu.launches) <= bound * least
     # A warp's request that is not aligned to sectors touches one more, of 16 or so.
-    assert sum(32 * launch.sectors for launch in gpu.launches) <= 1.2 * least
+    assert sum(32 * launch.sectors for launch in gpu.launches) <= (bound + 0.1) * least

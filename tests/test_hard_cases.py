@@ -2,6 +2,7 @@
 
 import math
 import threading
+from contextlib import nullcontext
 
 import lanefold
 import pytest
@@ -35,7 +36,7 @@ def test_half_sum_keeps_float_partials(backend):
         ("std", floats(-3e-30, 3e-30), {"correction": 0}, 3e-30),
         ("std", floats(-1e300, 1e300, dtype=torch.float64), {"correction": 0}, 1e300),
         ("prod", floats(512, 512, 2**-10, dtype=torch.float16), {}, 256),
-        ("prod", floats(2.0**-149, 2.0**127, 2.0**22), {}, 1),
+        ("prod", floats(2.0**-126, 2.0**-126, 2.0**127, 2.0**125), {}, 1),
         ("argmax", torch.tensor([2**40, 2**40 + 1]), {}, 1),
         ("argmax", floats(4, 9, 9, 1, 9), {}, 1),
         ("argmax", floats(2, NAN, 7, NAN), {}, 1),
@@ -47,6 +48,11 @@ def test_half_sum_keeps_float_partials(backend):
 def test_value(backend, op, x, options, right):
     result = backend.run(op, x, **options)
     assert_equal(result, torch.tensor(right, dtype=result.dtype))
+
+
+def test_a_subnormal_factor_counts_unless_the_gpu_flushes_it(backend):
+    result = backend.run("prod", floats(2.0**-149, 2.0**127, 2.0**22))
+    assert result in ((0, 1) if backend.is_metal else (1,))
 
 
 def test_variance_of_many_close_values(backend):
@@ -163,10 +169,9 @@ def test_repeated_scans_beside_other_work(backend):
     done = threading.Event()
 
     def interfere():
-        with torch.get_device_module(backend.device).stream(
-            torch.get_device_module(backend.device).Stream()
-        ):
-            work = torch.randn(128, 128, device=backend.device)
+        with torch.cuda.stream(torch.cuda.Stream()) if backend.device == "cuda" else nullcontext():
+            # Only one thread may use MPS.
+            work = torch.randn(128, 128, device="cuda" if backend.device == "cuda" else "cpu")
             while not done.wait(0.001):
                 (work @ work).sum().item()
 

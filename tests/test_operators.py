@@ -63,7 +63,7 @@ def test_combination(backend, combination):
 def test_tiles_of_full_size(backend, number, layout):
     with backend.context(shrunk=False, seed=number):
         for op in (SCANS[number % 4], REDUCTIONS[number % len(REDUCTIONS)]):
-            dtypes = [dtype for dtype in DTYPES if accepts(op, dtype)]
+            dtypes = [dtype for dtype in DTYPES if accepts(op, dtype) and backend.has(dtype)]
             check(backend, op, *lay_out(layout, op, dtypes[-1 - number % len(dtypes)], 60_000))
 
 
@@ -82,11 +82,14 @@ def test_dtype_casts_each_element(backend, source, target):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_16_bit_value_survives_and_floats_round_to_nearest_even(backend, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int32).to(torch.int16).view(dtype)[:, None]
-    assert_equal(backend.run("cumsum", every, 1, dtype=torch.float32), every.float())
     ties = ((every[:-1].double() + every[1:].double()) / 2).float()
     beyond = torch.tensor([[65519.9], [65520], [3.4e38], [1e-45]])
-    x = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), beyond, -beyond])
-    assert_equal(backend.run("cumsum", x, 1, dtype=dtype), x.to(dtype))
+    near = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), beyond, -beyond])
+    for x, target in [(every, torch.float32), (near, dtype)]:
+        result, right = backend.run("cumsum", x, 1, dtype=target), x.to(target)
+        if backend.is_metal:  # where a subnormal float32 may become zero
+            right[(result == 0) & (right.float().abs() < torch.finfo().tiny)] = 0
+        assert_equal(result, right)
 
 
 def test_any_nonzero_byte_is_true(backend):

@@ -10,8 +10,8 @@ from tests.reference import check
 
 
 @st.composite
-def calls(draw_from, op):
-    dtype = draw_from(st.sampled_from([dtype for dtype in DTYPES if accepts(op, dtype)]))
+def calls(draw_from, backend, op):
+    dtype = draw_from(st.sampled_from([d for d in DTYPES if accepts(op, d) and backend.has(d)]))
     sizes = draw_from(st.lists(st.integers(1, 6), min_size=1, max_size=4))
     rank = len(sizes)
     sizes[draw_from(st.integers(0, rank - 1))] = draw_from(st.integers(1, 300))
@@ -44,7 +44,7 @@ def calls(draw_from, op):
 def test_any_call(backend, op):
     # On a GPU nearly every example compiles a kernel.
     @settings(max_examples=8 if backend.is_gpu else 150)
-    @given(calls(op))
+    @given(calls(backend, op))
     def run(call):
         x, dim, keepdim = call
         check(backend, op, x, dim, keepdim=keepdim)

@@ -35,7 +35,7 @@ def test_alone_as_in_any_batch_and_at_any_address(backend, op, number):
         dim = 0
     batch_dim = dim + 1 if isinstance(dim, int) else [d + 1 for d in dim]
     size = 3 if shape[0] > 1000 or backend.emulated else 700
-    batch = draw(op, (size, *shape), [torch.float32, torch.float64][number % 3 == 2])
+    batch = draw(op, (size, *shape), backend.widest if number % 3 == 2 else torch.float32)
     together = as_tuple(backend.run(op, batch, batch_dim))
     for index in (0, size - 1):
         expected = [result[index] for result in together]
@@ -83,4 +83,9 @@ def test_under_every_schedule(backend, op, shape):
         assert int(gpu.launches[-1].constant("Levels")) >= 3
         assert_same_bits(result, results.setdefault("first", result))
         results[gpu.launches[-1].constant("Schedule")] = result
-    assert set(results) == {"first", "kStream", "kRescan", "kSinglePass"}
+    assert set(results) == {
+        "first",
+        "kStream",
+        "kRescan",
+        *["kSinglePass"] * (not backend.is_metal),
+    }

@@ -46,7 +46,9 @@ Plane Walker::stage_input(const Block& block, const Group& group, i64 count) {
   Plane plane{from.data, from.row_stride};
   Plane free{buffer_[kInput].bytes, block.width};
 
-  if (partition_.gathered || from.step != 1) {
+  const bool gaps =
+      from.step != 1 || (partition_.layout > kColumns && from.row_stride != block.width);
+  if (partition_.gathered || gaps) {
     const plan::Dims& axis = problem_.axis;
     const i64 run = axis.back().size;
     const i64 pitch = problem_.columns ? block.width : 1;  // of a position in the buffer

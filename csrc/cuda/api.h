@@ -3,28 +3,15 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 
-#include "gpu/runtime.h"
+#include "gpu/library.h"
 
 namespace lanefold::cuda {
 
-// A shared library that stays open. Both members throw BuildError.
-class Library {
- public:
-  explicit Library(const std::string& name);
-  void* find(const char* symbol) const;
-
- private:
-  void* handle_;
-};
-
-// Every entry point but nvrtcGetErrorString returns a status, which is 0 for success.
-#define LF_IMPORT(name, ...) \
-  int (*name)(__VA_ARGS__) = reinterpret_cast<int (*)(__VA_ARGS__)>(library.find(#name))
-
+using gpu::Library;
 using Handle = void*;
 
+// Every entry point but nvrtcGetErrorString returns a status, which is 0 for success.
 struct Driver {
   static constexpr int kMultiprocessorCount = 16;
   static constexpr int kComputeCapabilityMajor = 75;
@@ -66,7 +53,5 @@ struct Nvrtc {
   const char* (*nvrtcGetErrorString)(int status) =
       reinterpret_cast<const char* (*)(int)>(library.find("nvrtcGetErrorString"));
 };
-
-#undef LF_IMPORT
 
 }  // namespace lanefold::cuda

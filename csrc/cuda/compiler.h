@@ -5,6 +5,7 @@
 
 #include "cuda/api.h"
 #include "gpu/disk_cache.h"
+#include "gpu/runtime.h"
 
 namespace lanefold::cuda {
 

@@ -1,43 +1,55 @@
 #include "gpu/engine.h"
 
 #include "gpu/source.h"
+#include "plan/launch.h"
 
 namespace lanefold::gpu {
 
-// A build holds up only those who want the same kernel.
-Function Engine::function_for(const plan::KernelSpec& spec) {
+template <class Key, class Value>
+template <class Make>
+Value Engine::Once<Key, Value>::get(const Key& key, Make make) {
   std::unique_lock lookup(lookup_);
-  Entry& entry = entries_[spec];
+  Entry& entry = entries_[key];
   lookup.unlock();
-
-  const std::scoped_lock building(entry.building);
-  if (entry.function == nullptr) {
-    entry.function =
-        runtime_.build(std::string(runtime_.library()) + entry_source(spec), kernel_name(spec));
-  }
-  return entry.function;
+  const std::scoped_lock making(entry.making);
+  return entry.value ? *entry.value : entry.value.emplace(make());
 }
 
-void Engine::run(const plan::Problem& problem, const std::function<void*(i64)>& allocate,
-                 Stream stream) {
-  const plan::Plan plan = plan::make_plan(problem, runtime_.device());
+void Engine::run(const plan::KernelSpecs& specs, const plan::Problem& problem,
+                 const std::function<Buffer(i64)>& allocate, Stream stream) {
+  const plan::Plan plan = plan::make_plan(specs, problem, device().grouping);
   std::vector<Function> functions;
-  functions.reserve(plan.launches.size());
-  for (const plan::Launch& launch : plan.launches) functions.push_back(function_for(launch.spec));
+  functions.reserve(specs.size());
+  for (const plan::KernelSpec& spec : specs) {
+    functions.push_back(functions_.get(spec, [&] {
+      return runtime_.build(std::string(runtime_.library()) + entry_source(spec),
+                            kernel_name(spec));
+    }));
+  }
 
   Buffers buffers{};
   for (const Operand operand : {kInput, kFirst, kSecond}) {
-    buffers[operand] = {problem.data[operand], problem.extent(operand)};
+    buffers[operand] = {problem.data[operand], problem.extent(operand), problem.tensor[operand]};
   }
-  if (plan.scratch_bytes > 0)
-    buffers[kScratch] = {allocate(plan.scratch_bytes), plan.scratch_bytes};
+  if (plan.scratch_bytes > 0) buffers[kScratch] = allocate(plan.scratch_bytes);
 
   if (plan.clear_scratch) runtime_.clear(buffers[kScratch], stream);
-  for (size_t k = 0; k < functions.size(); ++k) {
-    const plan::Launch& launch = plan.launches[k];
-    runtime_.launch(functions[k], launch.blocks, launch.spec.threads, buffers,
+  for (const plan::Launch& launch : plan.launches) {
+    runtime_.launch(functions[launch.kernel], launch.blocks, specs[launch.kernel].threads, buffers,
                     plan::arguments(problem, plan, launch), stream);
   }
+}
+
+void Engine::check_once(const plan::KernelSpecs& specs, const std::function<void()>& check) {
+  const std::exception_ptr failure = verdicts_.get(specs, [&]() -> std::exception_ptr {
+    try {
+      check();
+      return nullptr;
+    } catch (const BuildError&) {
+      return std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace lanefold::gpu

@@ -16,6 +16,7 @@ namespace lanefold::gpu {
 struct Buffer {
   void* data;
   i64 bytes;
+  const void* tensor;  // the at::Tensor that begins at `data`, for a runtime that binds tensors
 };
 using Buffers = std::array<Buffer, kOperands + 1>;
 inline constexpr int kScratch = kOperands;

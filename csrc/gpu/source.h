@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "plan/launch.h"
+#include "plan/kernels.h"
 
 namespace lanefold::gpu {
 

@@ -26,7 +26,7 @@ struct Division {
 };
 
 template <class I>
-LF_FN Division<I> divide(I n, LF_CONSTANT const Divisor& d) {
+LF_FN Division<I> divide(I n, LF_CONSTANT Divisor& d) {
   const u32 high = static_cast<u32>(u64{static_cast<u32>(n)} * static_cast<u32>(d.magic) >> 32);
   const I quotient = sizeof(I) == 4 ? static_cast<I>((high + static_cast<u32>(n)) >> d.shift)
                                     : n / static_cast<I>(d.value);
@@ -35,7 +35,7 @@ LF_FN Division<I> divide(I n, LF_CONSTANT const Divisor& d) {
 
 // The offset of a row-major index.
 template <int kRank, class I>
-LF_FN i64 offset_of(I index, LF_CONSTANT const Extent* dims, Operand operand) {
+LF_FN i64 offset_of(I index, LF_CONSTANT Extent* dims, Operand operand) {
   i64 offset = 0;
   LF_UNROLL
   for (int d = kRank - 1; d > 0; --d) {
@@ -47,13 +47,12 @@ LF_FN i64 offset_of(I index, LF_CONSTANT const Extent* dims, Operand operand) {
 }
 
 template <class C>
-LF_FN i64 line_offset(LF_CONSTANT const Args<C>& args, Operand operand, typename C::Index line) {
+LF_FN i64 line_offset(LF_CONSTANT Args<C>& args, Operand operand, typename C::Index line) {
   return offset_of<C::kKeptRank>(line, args.kept, operand);
 }
 
 template <class C>
-LF_FN i64 position_offset(LF_CONSTANT const Args<C>& args, Operand operand,
-                          typename C::Index position) {
+LF_FN i64 position_offset(LF_CONSTANT Args<C>& args, Operand operand, typename C::Index position) {
   return offset_of<C::kAxisRank>(position, args.axis, operand);
 }
 

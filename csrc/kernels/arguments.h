@@ -1,5 +1,5 @@
 // What the planner tells a kernel: constants that it is compiled with, and numbers that it is
-// launched with. Every number is an int64, the one kind of value that all runtimes can pass.
+// launched with. Every number is an int64, so that all compilers lay them out alike.
 #pragma once
 
 #include "monoids/vocabulary.h"

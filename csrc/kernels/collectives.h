@@ -48,11 +48,15 @@ struct Carries {
   }
 
   static LF_FN void push(LF_THREAD Carries& carries, int k, State left) {
-    carries.level[kApart ? k : 0] = kApart ? left : M::combine(left, carries.level[0]);
+    if (!kApart) left = M::combine(left, carries.level[0]);
+    carries.level[kApart ? k : 0] = left;
   }
 
   // A run is scanned from `start`, and each of its states goes through `apply`.
-  static LF_FN State start(Carries carries) { return kApart ? M::identity() : carries.level[0]; }
+  static LF_FN State start(Carries carries) {
+    if (kApart) return M::identity();
+    return carries.level[0];
+  }
   static LF_FN State apply(Carries carries, State state) {
     LF_UNROLL
     for (int k = 0; k < (kApart ? kLevels : 0); ++k) state = M::combine(carries.level[k], state);
@@ -77,21 +81,22 @@ struct TeamScan {
   // Pushes the first kLevels carries, and returns the team's total to all of it.
   template <int N>
   static LF_FN State scan(State state, LF_THREAD Carries<M, N>& carries, LF_SHARED Shared& shared,
-                          u32 thread) {
+                          u32 tid) {
     // At each level, the right half of a group takes the total of the left.
     LF_UNROLL
     for (int level = 0; level < kLaneLevels; ++level) {
       const u32 width = 1U << level;
-      const State left = shuffle(state, (thread & ~(2 * width - 1)) + width - 1);
-      if ((thread & width) != 0) {
+      const State left = shuffle(state, (tid & ~(2 * width - 1)) + width - 1);
+      if ((tid & width) != 0) {
         state = M::combine(left, state);
         Carries<M, N>::push(carries, level, left);
       }
     }
-    if (kWarps == 1) return kLanes == 1 ? state : shuffle(state, thread | (kLanes - 1));
+    if (kTeam == 1) return state;
+    if (kWarps == 1) return shuffle(state, tid | (kLanes - 1));
 
-    const u32 warp = thread / kWarpSize;
-    if (thread % kWarpSize == kWarpSize - 1) shared.warp_total[warp] = state;
+    const u32 warp = tid / kWarpSize;
+    if (tid % kWarpSize == kWarpSize - 1) shared.warp_total[warp] = state;
     block_barrier();
     State left = M::identity();
     State total = M::identity();
@@ -118,20 +123,20 @@ struct TeamReduce {
     State partial[kCrossesWarps ? kThreads / kPitch * kStride : 1];
   };
 
-  static LF_FN bool leads(u32 thread) { return thread % kReach < kStride; }
+  static LF_FN bool leads(u32 tid) { return tid % kReach < kStride; }
 
   // The team's total, in the thread that `leads` it.
-  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 thread) {
+  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 tid) {
     LF_UNROLL
     for (u32 step = kStride; step < kReach && step < kWarpSize; step *= 2) {
-      state = M::combine(state, shuffle(state, thread + step));
+      state = M::combine(state, shuffle(state, tid + step));
     }
     if (!kCrossesWarps) return state;
 
-    const u32 slot = thread / kPitch * kStride + thread % kPitch;
-    if (thread % kPitch < kStride) shared.partial[slot] = state;
+    const u32 slot = tid / kPitch * kStride + tid % kPitch;
+    if (tid % kPitch < kStride) shared.partial[slot] = state;
     block_barrier();
-    if (leads(thread)) {
+    if (leads(tid)) {
       for (u32 k = 1; k < kReach / kPitch; ++k) {
         state = M::combine(state, shared.partial[slot + k * kStride]);
       }

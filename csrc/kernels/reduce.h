@@ -23,7 +23,7 @@ struct Reduction {
   Index end;
 
   // Blocks that run together read neighbouring memory.
-  static LF_FN Reduction of_block(LF_CONSTANT const Geometry& geometry, u32 block) {
+  static LF_FN Reduction of_block(LF_CONSTANT Geometry& geometry, u32 block) {
     const Index length = static_cast<Index>(geometry.length);
     if (C::kSchedule == kStream) return {static_cast<Index>(block), 0, 0, length};
     const Division<u32> where = divide(block, C::kColumns ? geometry.groups : geometry.parts);
@@ -34,7 +34,7 @@ struct Reduction {
   }
 
   // C::kItems packs of a line, `step` positions apart, of which the first `count` exist.
-  static LF_FN Array<InputPack, C::kItems> load(LF_CONSTANT const Args<C>& args,
+  static LF_FN Array<InputPack, C::kItems> load(LF_CONSTANT Args<C>& args,
                                                 LF_GLOBAL const typename C::Input* line,
                                                 Index position, int step, int count) {
     Array<InputPack, C::kItems> packs{};
@@ -55,8 +55,8 @@ struct Reduction {
 
   // Delivers the totals of N adjacent lines.
   template <int N>
-  static LF_FN void deliver(Buffers<C> buffers, LF_CONSTANT const Args<C>& args, Index line,
-                            u32 part, Array<State, N> totals) {
+  static LF_FN void deliver(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, u32 part,
+                            Array<State, N> totals) {
     if (C::kSchedule == kSplit) {
       LF_GLOBAL State* parts = reinterpret_cast<LF_GLOBAL State*>(buffers.scratch);
       LF_UNROLL
@@ -82,8 +82,8 @@ struct Reduction {
   }
 
   template <int kPack, class T, class X, int N>
-  static LF_FN void store(LF_GLOBAL T* to, LF_CONSTANT const Args<C>& args, Operand operand,
-                          Index line, Array<X, N> values) {
+  static LF_FN void store(LF_GLOBAL T* to, LF_CONSTANT Args<C>& args, Operand operand, Index line,
+                          Array<X, N> values) {
     to += line_offset<C>(args, operand, line);
     LF_UNROLL
     for (int first = 0; first < N; first += kPack) {
@@ -107,8 +107,8 @@ struct ReduceRows {
   LF_CONST int kPack = C::kInputPack;
   LF_CONST int kStep = C::kTeam * kPack;
 
-  static LF_FN State fold_run(LF_CONSTANT const Args<C>& args,
-                              LF_GLOBAL const typename C::Input* row, Index position, int count) {
+  static LF_FN State fold_run(LF_CONSTANT Args<C>& args, LF_GLOBAL const typename C::Input* row,
+                              Index position, int count) {
     const auto packs = R::load(args, row, position, kStep, count);
     Run<typename M::Value, Index, C::kItems * kPack> run;
     LF_UNROLL
@@ -120,16 +120,15 @@ struct ReduceRows {
     return RunFolder<M>::fold(run);
   }
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT const Args<C>& args,
-                        LF_SHARED Shared& shared, u32 thread, u32 block) {
+  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                        u32 tid, u32 block) {
     const R share = R::of_block(args.geometry, block);
-    const Index line =
-        share.group * (C::kThreads / C::kTeam) + static_cast<Index>(thread / C::kTeam);
+    const Index line = share.group * (C::kThreads / C::kTeam) + static_cast<Index>(tid / C::kTeam);
     const bool real = line < args.geometry.lines;
     State total = M::identity();
     if (real) {
       LF_GLOBAL const typename C::Input* row = buffers.input + line_offset<C>(args, kInput, line);
-      Index position = share.begin + static_cast<Index>(thread % C::kTeam * kPack);
+      Index position = share.begin + static_cast<Index>(tid % C::kTeam * kPack);
       for (; position + (C::kItems - 1) * kStep < share.end; position += C::kItems * kStep) {
         total = M::combine(total, fold_run(args, row, position, C::kItems));
       }
@@ -138,8 +137,8 @@ struct ReduceRows {
         total = M::combine(total, fold_run(args, row, position, count));
       }
     }
-    const Array<State, 1> totals{{Team::reduce(total, shared, thread)}};
-    if (real && Team::leads(thread)) R::deliver(buffers, args, line, share.part, totals);
+    const Array<State, 1> totals{{Team::reduce(total, shared, tid)}};
+    if (real && Team::leads(tid)) R::deliver(buffers, args, line, share.part, totals);
   }
 };
 
@@ -155,7 +154,7 @@ struct ReduceColumns {
   using Team = TeamReduce<M, C::kThreads, C::kTeam, kWidth>;
   using Shared = typename Team::Shared;
 
-  static LF_FN void append_runs(LF_THREAD Totals& totals, LF_CONSTANT const Args<C>& args,
+  static LF_FN void append_runs(LF_THREAD Totals& totals, LF_CONSTANT Args<C>& args,
                                 LF_GLOBAL const typename C::Input* columns, Index position,
                                 int count) {
     const auto packs = R::load(args, columns, position, C::kTeam, count);
@@ -172,10 +171,10 @@ struct ReduceColumns {
     }
   }
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT const Args<C>& args,
-                        LF_SHARED Shared& shared, u32 thread, u32 block) {
+  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                        u32 tid, u32 block) {
     const R share = R::of_block(args.geometry, block);
-    const Index line = (share.group * kWidth + static_cast<Index>(thread % kWidth)) * kPack;
+    const Index line = (share.group * kWidth + static_cast<Index>(tid % kWidth)) * kPack;
     const bool real = line < args.geometry.lines;
     Totals totals;
     LF_UNROLL
@@ -183,7 +182,7 @@ struct ReduceColumns {
     if (real) {
       LF_GLOBAL const typename C::Input* columns =
           buffers.input + line_offset<C>(args, kInput, line);
-      Index position = share.begin + static_cast<Index>(thread / kWidth);
+      Index position = share.begin + static_cast<Index>(tid / kWidth);
       for (; position + (C::kItems - 1) * C::kTeam < share.end; position += C::kItems * C::kTeam) {
         append_runs(totals, args, columns, position, C::kItems);
       }
@@ -195,9 +194,9 @@ struct ReduceColumns {
     LF_UNROLL
     for (int column = 0; column < kPack; ++column) {
       if (Team::kCrossesWarps && column > 0) block_barrier();
-      totals.at[column] = Team::reduce(totals.at[column], shared, thread);
+      totals.at[column] = Team::reduce(totals.at[column], shared, tid);
     }
-    if (real && Team::leads(thread)) R::deliver(buffers, args, line, share.part, totals);
+    if (real && Team::leads(tid)) R::deliver(buffers, args, line, share.part, totals);
   }
 };
 
@@ -227,26 +226,26 @@ struct ReduceTiles {
     return RunFolder<M>::fold(run);
   }
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT const Args<C>& args,
-                        LF_SHARED Shared& shared, u32 thread, u32 block) {
+  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                        u32 tid, u32 block) {
     const R share = R::of_block(args.geometry, block);
-    const u32 first = Tile<C>::run_of(thread);
+    const u32 first = Tile<C>::run_of(tid);
     Tile<C> tile = Tile<C>::at(args.geometry, share.group, share.begin);
     State earlier = M::identity();  // lines of several tiles have one round
     for (;;) {
-      InputMover<C>::load(args, tile, buffers.input, shared.values, thread);
+      InputMover<C>::load(args, tile, buffers.input, shared.values, tid);
       block_barrier();
       const Index next = tile.position + Index{Tile<C>::kSpan};
       if (C::kRounds > 1 || next >= share.end) break;
-      earlier = M::combine(earlier, fold_run(shared, tile, Tile<C>::line_of(thread, 0), first));
+      earlier = M::combine(earlier, fold_run(shared, tile, Tile<C>::line_of(tid, 0), first));
       tile = Tile<C>::at(args.geometry, share.group, next);
       block_barrier();
     }
     for (u32 round = 0; round < C::kRounds; ++round) {
-      const u32 line = Tile<C>::line_of(thread, round);
+      const u32 line = Tile<C>::line_of(tid, round);
       const State own = M::combine(earlier, fold_run(shared, tile, line, first));
-      const Array<State, 1> totals{{Team::reduce(own, shared.team, thread)}};
-      if (line < tile.lines && Team::leads(thread)) {
+      const Array<State, 1> totals{{Team::reduce(own, shared.team, tid)}};
+      if (line < tile.lines && Team::leads(tid)) {
         R::deliver(buffers, args, tile.line + static_cast<Index>(line), share.part, totals);
       }
     }
@@ -261,18 +260,18 @@ struct ReduceParts {
   using Team = TeamReduce<M, C::kThreads, C::kTeam>;
   using Shared = typename Team::Shared;
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT const Args<C>& args,
-                        LF_SHARED Shared& shared, u32 thread, u32 block) {
-    const Index line = static_cast<Index>(block) * (C::kThreads / C::kTeam) +
-                       static_cast<Index>(thread / C::kTeam);
+  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                        u32 tid, u32 block) {
+    const Index line =
+        static_cast<Index>(block) * (C::kThreads / C::kTeam) + static_cast<Index>(tid / C::kTeam);
     const u32 count = line < args.geometry.lines ? static_cast<u32>(args.geometry.parts.value) : 0;
     LF_GLOBAL const State* parts = reinterpret_cast<LF_GLOBAL const State*>(buffers.scratch);
     State total = M::identity();
-    for (u32 part = thread % C::kTeam; part < count; part += C::kTeam) {
+    for (u32 part = tid % C::kTeam; part < count; part += C::kTeam) {
       total = M::combine(total, parts[i64{line} * count + part]);
     }
-    const Array<State, 1> totals{{Team::reduce(total, shared, thread)}};
-    if (count > 0 && Team::leads(thread)) Reduction<C>::deliver(buffers, args, line, 0, totals);
+    const Array<State, 1> totals{{Team::reduce(total, shared, tid)}};
+    if (count > 0 && Team::leads(tid)) Reduction<C>::deliver(buffers, args, line, 0, totals);
   }
 };
 

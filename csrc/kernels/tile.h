@@ -27,7 +27,7 @@ struct Tile {
   u32 lines;
   u32 positions;
 
-  static LF_FN Tile at(LF_CONSTANT const Geometry& geometry, Index group, Index position) {
+  static LF_FN Tile at(LF_CONSTANT Geometry& geometry, Index group, Index position) {
     const Index group_lines = static_cast<Index>(geometry.group_lines);
     const Index line = group * group_lines;
     const Index lines = smaller(static_cast<Index>(geometry.lines) - line, group_lines);
@@ -40,8 +40,8 @@ struct Tile {
   }
 
   // A thread's line in some round, and the first position of its run.
-  static LF_FN u32 line_of(u32 thread, u32 round) { return thread / C::kTeam + round * kTeams; }
-  static LF_FN u32 run_of(u32 thread) { return thread % C::kTeam * C::kItems; }
+  static LF_FN u32 line_of(u32 tid, u32 round) { return tid / C::kTeam + round * kTeams; }
+  static LF_FN u32 run_of(u32 tid) { return tid % C::kTeam * C::kItems; }
 };
 
 // Numbers the packs of one operand's tile, and finds each in memory and in the stage.
@@ -57,7 +57,7 @@ struct PackMap {
     u32 position;
   };
 
-  static LF_FN Spot pack(LF_CONSTANT const Args<C>& args, Tile<C> tile, u32 number) {
+  static LF_FN Spot pack(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 number) {
     const u32 line = kAccess == kAcross ? number % kPerRow * N : number / kPerRow;
     const u32 position = kAccess == kAcross ? number / kPerRow : number % kPerRow * N;
     const i64 offset =
@@ -67,11 +67,11 @@ struct PackMap {
   }
 
   // An element that belongs to no pack. Here there is none.
-  static LF_FN Spot edge(LF_CONSTANT const Args<C>& /*args*/, Tile<C> /*tile*/, u32 /*thread*/) {
+  static LF_FN Spot edge(LF_CONSTANT Args<C>& /*args*/, Tile<C> /*tile*/, u32 /*tid*/) {
     return {false, 0, 0, 0};
   }
 
-  static LF_FN u32 slot(LF_CONSTANT const Args<C>& /*args*/, Spot spot, u32 k) {
+  static LF_FN u32 slot(LF_CONSTANT Args<C>& /*args*/, Spot spot, u32 k) {
     return kAccess == kAcross ? Tile<C>::slot(spot.line + k, spot.position)
                               : Tile<C>::slot(spot.line, spot.position + k);
   }
@@ -94,26 +94,26 @@ struct PackMap<C, T, kOperand, kFlat, N> {
     u32 count;
   };
 
-  static LF_FN Stretch stretch(LF_CONSTANT const Geometry& geometry, Tile<C> tile) {
+  static LF_FN Stretch stretch(LF_CONSTANT Geometry& geometry, Tile<C> tile) {
     const i64 start = tile.line * geometry.length + tile.position * geometry.inner.value;
     const u32 count = tile.lines * tile.positions;
     const u32 head = smaller(static_cast<u32>(-start - geometry.phase[kOperand]) % N, count);
     return {start, head, count - (count - head) % N, count};
   }
 
-  static LF_FN Spot pack(LF_CONSTANT const Args<C>& args, Tile<C> tile, u32 number) {
+  static LF_FN Spot pack(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 number) {
     const Stretch s = stretch(args.geometry, tile);
     const u32 element = s.head + number * N;
     return {element < s.body_end, s.start + s.head + i64{number} * N, element};
   }
 
-  static LF_FN Spot edge(LF_CONSTANT const Args<C>& args, Tile<C> tile, u32 thread) {
+  static LF_FN Spot edge(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 tid) {
     const Stretch s = stretch(args.geometry, tile);
-    const u32 element = thread < s.head ? thread : s.body_end + thread - s.head;
+    const u32 element = tid < s.head ? tid : s.body_end + tid - s.head;
     return {element < s.count, s.start + element, element};
   }
 
-  static LF_FN u32 slot(LF_CONSTANT const Args<C>& args, Spot spot, u32 k) {
+  static LF_FN u32 slot(LF_CONSTANT Args<C>& args, Spot spot, u32 k) {
     Division<u32> slab{0, spot.element + k};
     if (C::kSeveralSlabs) slab = divide(slab.remainder, args.geometry.slab);
     if (!C::kColumns) return Tile<C>::slot(slab.quotient, slab.remainder);
@@ -132,20 +132,21 @@ struct TileMover {
   LF_CONST u32 kBatch = kPacks < 16 ? kPacks : 16;
 
   // All loads of a batch are in flight before the first is needed.
-  static LF_FN void load(LF_CONSTANT const Args<C>& args, Tile<C> tile, LF_GLOBAL const T* from,
-                         LF_SHARED typename C::Monoid::Value* stage, u32 thread) {
-    const Spot edge = Map::edge(args, tile, thread);
-    const Pack<T, 1> single = edge.real ? Pack<T, 1>::load(from + edge.offset) : Pack<T, 1>{};
+  static LF_FN void load(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_GLOBAL const T* from,
+                         LF_SHARED typename C::Monoid::Value* stage, u32 tid) {
+    const Spot edge = Map::edge(args, tile, tid);
+    Pack<T, 1> single{};
+    if (edge.real) single = Pack<T, 1>::load(from + edge.offset);
     for (u32 first = 0; first < kPacks; first += kBatch) {
-      Pack<T, N> packs[kBatch];
+      Pack<T, N> packs[kBatch] = {};
       LF_UNROLL
       for (u32 p = 0; p < kBatch; ++p) {
-        const Spot spot = Map::pack(args, tile, thread + (first + p) * C::kThreads);
-        packs[p] = spot.real ? Pack<T, N>::load(from + spot.offset) : Pack<T, N>{};
+        const Spot spot = Map::pack(args, tile, tid + (first + p) * C::kThreads);
+        if (spot.real) packs[p] = Pack<T, N>::load(from + spot.offset);
       }
       LF_UNROLL
       for (u32 p = 0; p < kBatch; ++p) {
-        const Spot spot = Map::pack(args, tile, thread + (first + p) * C::kThreads);
+        const Spot spot = Map::pack(args, tile, tid + (first + p) * C::kThreads);
         if (!spot.real) continue;
         LF_UNROLL
         for (int k = 0; k < N; ++k) stage[Map::slot(args, spot, k)] = value_of<C>(packs[p], k);
@@ -155,19 +156,19 @@ struct TileMover {
   }
 
   template <class X>
-  static LF_FN void store(LF_CONSTANT const Args<C>& args, Tile<C> tile, LF_GLOBAL T* to,
-                          LF_SHARED const X* stage, u32 thread) {
+  static LF_FN void store(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_GLOBAL T* to,
+                          LF_SHARED const X* stage, u32 tid) {
     if (kAccess == kAbsent) return;
     LF_UNROLL
     for (u32 p = 0; p < kPacks; ++p) {
-      const Spot spot = Map::pack(args, tile, thread + p * C::kThreads);
+      const Spot spot = Map::pack(args, tile, tid + p * C::kThreads);
       if (!spot.real) continue;
       Array<X, N> values;
       LF_UNROLL
       for (int k = 0; k < N; ++k) values.at[k] = stage[Map::slot(args, spot, k)];
       store_values(to + spot.offset, values);
     }
-    const Spot edge = Map::edge(args, tile, thread);
+    const Spot edge = Map::edge(args, tile, tid);
     if (edge.real) store_values(to + edge.offset, Array<X, 1>{{stage[Map::slot(args, edge, 0)]}});
   }
 };

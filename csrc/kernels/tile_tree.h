@@ -39,13 +39,14 @@ struct TileTree {
       if (!complete) continue;
       total = M::combine(path.at[level], total);
       complete = is_last_child(ancestor(tile, level));
-      path.at[level] = complete ? M::identity() : total;
+      path.at[level] = total;
+      if (complete) path.at[level] = M::identity();
     }
     return path;
   }
 
   // Scratch has the ticket counter, then each group's complete nodes, level after level.
-  static LF_FN LF_GLOBAL u64* node_at(LF_GLOBAL u64* scratch, LF_CONSTANT const Geometry& geometry,
+  static LF_FN LF_GLOBAL u64* node_at(LF_GLOBAL u64* scratch, LF_CONSTANT Geometry& geometry,
                                       u32 group, u32 line, int level, u32 node) {
     i64 nodes = 0;
     i64 before = 0;
@@ -77,8 +78,8 @@ struct TileTree {
   }
 
   // The fold of `count` siblings, in every lane of the team. Whole warps call this.
-  static LF_FN State fold_siblings(LF_GLOBAL const u64* eldest, u32 count, u32 thread) {
-    const u32 lane = thread % kLanes;
+  static LF_FN State fold_siblings(LF_GLOBAL const u64* eldest, u32 count, u32 tid) {
+    const u32 lane = tid % kLanes;
     State siblings[C::kFanout / kLanes];
     for (;;) {
       u32 ready = 1;
@@ -94,25 +95,25 @@ struct TileTree {
     State total = M::identity();
     LF_UNROLL
     for (u32 node = 0; node < C::kFanout - 1; ++node) {
-      total = M::combine(total, shuffle(siblings[node / kLanes], thread - lane + node % kLanes));
+      total = M::combine(total, shuffle(siblings[node / kLanes], tid - lane + node % kLanes));
     }
     return total;
   }
 
   // Finds a tile's path. In a single pass, the last child publishes its parent before it looks
   // further up, so waits do not chain from group to group.
-  static LF_FN Path look_back(LF_GLOBAL u64* scratch, LF_CONSTANT const Geometry& geometry,
-                              u32 group, u32 tile, State total, u32 thread) {
-    const u32 line = Tile<C>::line_of(thread, 0);
-    bool publishes = C::kSchedule == kSinglePass && thread % C::kTeam == 0;
+  static LF_FN Path look_back(LF_GLOBAL u64* scratch, LF_CONSTANT Geometry& geometry, u32 group,
+                              u32 tile, State total, u32 tid) {
+    const u32 line = Tile<C>::line_of(tid, 0);
+    bool publishes = C::kSchedule == kSinglePass && tid % C::kTeam == 0;
     Path path;
     LF_UNROLL
     for (int level = 0; level < C::kLevels; ++level) {
       const u32 node = ancestor(tile, level);
       const u32 elder = node % C::kFanout;
       if (publishes) publish(node_at(scratch, geometry, group, line, level, node), total);
-      path.at[level] = fold_siblings(node_at(scratch, geometry, group, line, level, node - elder),
-                                     elder, thread);
+      path.at[level] =
+          fold_siblings(node_at(scratch, geometry, group, line, level, node - elder), elder, tid);
       total = M::combine(path.at[level], total);
       publishes = publishes && is_last_child(node);
     }
@@ -127,11 +128,11 @@ struct ScanLevel {
   using M = typename C::Monoid;
   struct Shared {};
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT const Args<C>& args,
-                        LF_SHARED Shared& /*shared*/, u32 thread, u32 block) {
-    LF_CONSTANT const Geometry& geometry = args.geometry;
+  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& /*shared*/,
+                        u32 tid, u32 block) {
+    LF_CONSTANT Geometry& geometry = args.geometry;
     const int level = static_cast<int>(geometry.level);
-    const i64 task = i64{block} * C::kThreads + thread;
+    const i64 task = i64{block} * C::kThreads + tid;
     const u32 line = static_cast<u32>(task % Tile<C>::kLines);
     const Division<u32> where = divide(static_cast<u32>(task / Tile<C>::kLines), geometry.groups);
     const u32 node = where.quotient;

@@ -50,7 +50,8 @@ struct ScaledProduct {
   static LF_FN State identity() { return {splat<V>(1), I{}}; }
   static LF_FN V padding() { return splat<V>(1); }
   static LF_FN State lift(V x, I /*position*/) {
-    return kWidened ? State{x, I{}} : normalised(x, I{});
+    if (kWidened) return {x, I{}};
+    return normalised(x, I{});
   }
   static LF_FN State combine(State a, State b) {
     return normalised(a.fraction * b.fraction, a.exponent + b.exponent);
@@ -83,7 +84,8 @@ struct RunFolder<ScaledProduct<V, I, kWidened>> {
         const typename M::State next = M::lift(run.value[b * kBatch + k], I{});
         batch = {batch.fraction * next.fraction, batch.exponent + next.exponent};
       }
-      batches.at[b] = kBatch > 2 ? M::normalised(batch.fraction, batch.exponent) : batch;
+      if (kBatch > 2) batch = M::normalised(batch.fraction, batch.exponent);
+      batches.at[b] = batch;
     }
     return Tree<M, N / kBatch>::fold(batches);
   }

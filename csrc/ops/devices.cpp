@@ -1,15 +1,19 @@
 #include "ops/devices.h"
 
+#include <ATen/Version.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/Allocator.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/version.h>
 
 #include <atomic>
 
 #include "cpu/run.h"
 #include "cuda/runtime.h"
 #include "gpu/engine.h"
+#include "mps/runtime.h"
+#include "ops/kernel_check.h"
 
 namespace lanefold::ops {
 namespace {
@@ -32,12 +36,36 @@ gpu::Engine& cuda_engine(c10::DeviceIndex index) {
   return *engines[index];
 }
 
-// torch's allocator reuses freed scratch only in the order of the stream that it was taken on.
-void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Allocator* allocator,
+gpu::Engine& mps_engine() {
+  // Metal's shim is in the library that has torch's CPU code.
+  static auto* const engine = new gpu::Engine(*new mps::Runtime(
+      gpu::Library::path_of(reinterpret_cast<const void*>(&at::get_cpu_capability)),
+      TORCH_VERSION_MINOR));
+  return *engine;
+}
+
+// Scratch comes from torch's allocator, which reuses it only in the order of its stream.
+void run_with(gpu::Engine& engine, const plan::KernelSpecs& specs, const plan::Problem& problem,
+              c10::Device device, gpu::Stream stream) {
+  at::Tensor scratch;
+  const auto allocate = [&](i64 bytes) {
+    scratch = at::empty({bytes}, at::TensorOptions(at::kByte).device(device));
+    return gpu::Buffer{scratch.mutable_data_ptr(), bytes, &scratch};
+  };
+  engine.run(specs, problem, allocate, stream);
+}
+
+void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Device device,
               gpu::Stream stream) {
-  c10::DataPtr scratch;
-  engine.run(
-      problem, [&](i64 bytes) { return (scratch = allocator->allocate(bytes)).get(); }, stream);
+  const plan::KernelSpecs specs = plan::choose_kernels(problem, engine.device());
+  if (engine.device().checks_kernels) {
+    engine.check_once(specs, [&] {
+      check_kernels(specs, problem, device, [&](const plan::Problem& probe) {
+        run_with(engine, specs, probe, device, stream);
+      });
+    });
+  }
+  run_with(engine, specs, problem, device, stream);
 }
 
 }  // namespace
@@ -46,10 +74,11 @@ void run_on(c10::Device device, const plan::Problem& problem) {
   if (device.is_cuda()) {
     const c10::DeviceGuard guard(device);
     const c10::Stream stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device);
-    run_with(cuda_engine(device.index()), problem,
-             at::detail::getCUDAHooks().getCUDADeviceAllocator(), stream.native_handle());
+    run_with(cuda_engine(device.index()), problem, device, stream.native_handle());
+  } else if (device.is_mps()) {
+    run_with(mps_engine(), problem, device, nullptr);
   } else if (gpu::Engine* engine = diversion.load()) {
-    run_with(*engine, problem, c10::GetAllocator(c10::kCPU), nullptr);
+    run_with(*engine, problem, device, nullptr);
   } else {
     cpu::run(problem);
   }

@@ -13,7 +13,8 @@ struct Backend {
   c10::DispatchKey key;
 };
 inline constexpr std::array kBackends{Backend{"cpu", c10::DispatchKey::CPU},
-                                      Backend{"cuda", c10::DispatchKey::CUDA}};
+                                      Backend{"cuda", c10::DispatchKey::CUDA},
+                                      Backend{"mps", c10::DispatchKey::MPS}};
 
 void run_on(c10::Device device, const plan::Problem& problem);
 

@@ -54,8 +54,10 @@ void fold(const Call& call, const Tensors& results) {
   problem.dtype.fill(dtype_of(input.scalar_type()));
   for (int k = 0; k < count; ++k) {
     problem.dtype[first + k] = dtype_of(results[k].scalar_type());
+    problem.tensor[first + k] = &results[k];
     problem.data[first + k] = static_cast<std::byte*>(results[k].mutable_data_ptr());
   }
+  problem.tensor[kInput] = &input;
   // This comes second, as asking to write moves a tensor that was copied lazily.
   problem.data[kInput] = static_cast<std::byte*>(const_cast<void*>(input.const_data_ptr()));
 

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "gpu/runtime.h"
 #include "ops/devices.h"
@@ -42,6 +43,13 @@ bool is_plain(const auto& tensor) {
     if (tensor.has_names()) return false;
   }
   return !tensor.is_neg();
+}
+
+void warn_once(const std::string& cause) {
+  static std::mutex mutex;
+  static auto& told = *new std::set<std::string>;
+  const std::scoped_lock lock(mutex);
+  if (told.insert(cause).second) TORCH_WARN("lanefold hands calls back to torch: ", cause);
 }
 
 class SwappedKernel final : public c10::OperatorKernel {
@@ -81,7 +89,7 @@ class SwappedKernel final : public c10::OperatorKernel {
     try {
       signature_.answer(stack, execute(*call));
     } catch (const gpu::BuildError& error) {
-      TORCH_WARN_ONCE("lanefold hands calls back to torch: ", error.what());
+      warn_once(error.what());
       return kBuild;
     }
     return kServed;

@@ -6,6 +6,7 @@
 namespace lanefold::plan {
 
 inline constexpr int kPackBytes = 16;
+inline constexpr int kSectorBytes = 32;
 
 // The elements in a whole pack.
 int full_pack(const Problem& problem, Operand operand);

@@ -30,7 +30,17 @@ struct Device {
   // A scan streams if that gives each multiprocessor this many blocks. A streaming block waits
   // for each of its loads, so it takes several to keep memory busy, and more to even out the end.
   int stream_blocks = 16;
-  Grouping grouping;
+  // Whether kernels must pass a known-answer check before they meet a user's data.
+  bool checks_kernels = false;
+  Grouping grouping{};
 };
+
+// torch does not say how many cores an Apple GPU has, so this plans for a large one. Splitting a
+// scan costs half as much traffic again, so it streams sooner than on CUDA.
+inline constexpr Device kAppleGpu{.multiprocessors = 40,
+                                  .forward_progress = false,
+                                  .stream_blocks = 4,
+                                  .checks_kernels = true,
+                                  .grouping = {.staged_bytes = 64}};
 
 }  // namespace lanefold::plan

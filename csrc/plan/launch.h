@@ -1,54 +1,20 @@
-// A problem as launches of GPU kernels.
+// How chosen kernels cut a problem, and their launches.
 #pragma once
 
-#include <vector>
-
-#include "plan/device.h"
-#include "plan/problem.h"
-
-// X(struct in kernels/, its name in a profile)
-#define LF_KERNELS(X)              \
-  X(Scan, scan)                    \
-  X(ScanLevel, scan_level)         \
-  X(ReduceRows, reduce_rows)       \
-  X(ReduceColumns, reduce_columns) \
-  X(ReduceTiles, reduce_tiles)     \
-  X(ReduceParts, reduce_parts)
+#include "plan/kernels.h"
 
 namespace lanefold::plan {
 
-#define LF_ENUMERATOR(name, ...) k##name,
-enum class Kernel : u8 { LF_KERNELS(LF_ENUMERATOR) };
-#undef LF_ENUMERATOR
+// The lines that a block has room for, and those that it takes.
+i64 line_room(const KernelSpec& spec);
+i64 group_lines(const KernelSpec& spec, i64 inner);
 
-// All that a kernel is compiled for: classes of layout and powers of two, never a size.
-struct KernelSpec {
-  Kernel kernel{};
-  Fold fold{};
-  Dtype element{};
-  PerOperand<Dtype> dtype{};
-  PerOperand<Access> access{};
-  PerOperand<int> pack{1, 1, 1};  // elements in one access
-  Schedule schedule = kStream;
-  bool wide_index = false;
-  bool columns = false;
-  bool several_slabs = false;  // whether a flat tile has more than one set of interleaved lines
-  int kept_rank = 1;
-  int axis_rank = 1;
-
-  int threads = 0;
-  int resident = 2;  // blocks that the compiler must leave registers for on a multiprocessor
-  int team = 1;      // threads that share a line
-  int items = 1;     // of a run: elements in a tile, else packs
-  int rounds = 1;    // lines for each team
-  int levels = 0;    // of the tree above a scan's tiles
-  int fanout = 2;
-
-  auto operator<=>(const KernelSpec&) const = default;
-};
+// The positions that a block takes in one trip through its loop, and in one part of a split axis.
+i64 trip_length(const KernelSpec& spec);
+i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& grouping);
 
 struct Launch {
-  KernelSpec spec;
+  int kernel;  // which of the call's
   i64 blocks;
   i64 level = 0;  // see `Geometry`
 };
@@ -60,8 +26,8 @@ struct Plan {
   bool clear_scratch = false;
 };
 
-// The problem must be simplified.
-Plan make_plan(const Problem& problem, const Device& device);
+// The kernels may have been chosen for a larger problem of the same class.
+Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping& grouping);
 
 // The `Arguments` of one launch.
 std::vector<i64> arguments(const Problem& problem, const Plan& plan, const Launch& launch);

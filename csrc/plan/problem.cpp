@@ -8,7 +8,8 @@ namespace {
 
 // How far one step along a dim moves. An expanded dim reads nothing new, so it goes outermost.
 i64 distance(const Dim& dim, Operand operand) {
-  return dim.stride[operand] == 0 ? std::numeric_limits<i64>::max() : dim.stride[operand];
+  return dim.stride[operand] == 0 || dim.size == 1 ? std::numeric_limits<i64>::max()
+                                                   : dim.stride[operand];
 }
 
 // An insertion sort: stable, and with no allocation.
@@ -25,6 +26,7 @@ void sort_by_memory(Dims& dims, Operand operand) {
 void merge(Dims& dims) {
   int rank = 0;
   for (const Dim dim : dims) {
+    if (dim.size == 1) continue;
     Dim* const merged = dims.begin();
     const bool joins = rank > 0 && std::ranges::equal(merged[rank - 1].stride, dim.stride,
                                                       [&](i64 outer, i64 inner) {

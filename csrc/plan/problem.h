@@ -48,8 +48,9 @@ struct Problem {
   Fold fold;
   Dtype element;  // what each input element is cast to before it is folded
   PerOperand<Dtype> dtype{};
-  PerOperand<std::byte*> data{};  // null for a result that is not wanted
-  double divisor = 1;             // see `Finish`
+  PerOperand<std::byte*> data{};     // null for a result that is not wanted
+  PerOperand<const void*> tensor{};  // see `gpu::Buffer`
+  double divisor = 1;                // see `Finish`
   bool root = false;
 
   Dims kept{};
@@ -59,8 +60,8 @@ struct Problem {
 
   // Adds the tensors' next dim, which must not be empty.
   void add_dim(const Dim& dim, bool folded);
-  // After the last dim: sorts and merges the dims, leaves at least one of each kind, and chooses
-  // the layout.
+  // After the last dim: drops those of size 1, sorts and merges the dims, leaves at least one of
+  // each kind, and chooses the layout.
   void simplify();
 
   i64 lines() const { return kept.count(); }

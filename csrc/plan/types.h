@@ -56,6 +56,10 @@ constexpr bool is_floating(Dtype dtype) {
   return with_type(dtype, []<class T>() { return Number<Held<T>>::kFloating; });
 }
 
+constexpr bool accepts(Takes takes, Dtype dtype) {
+  return takes == Takes::kAny || is_floating(dtype);
+}
+
 constexpr Job job_of(Fold fold) {
 #define LF_JOB(name, job, takes) Job::k##job,
   constexpr Job kJobs[] = {LF_FOLDS(LF_JOB)};
@@ -72,7 +76,7 @@ LF_FN auto with_monoid(Fold fold, Dtype dtype, Visitor visit) {
     switch (fold) {
 #define LF_CASE(name, job, takes)                                               \
   case Fold::k##name:                                                           \
-    if constexpr (Takes::k##takes == Takes::kAny || Table::kFloating) {         \
+    if constexpr (accepts(Takes::k##takes, kDtypeOf<T>)) {                      \
       return visit.template operator()<typename Table::name, T, Job::k##job>(); \
     }                                                                           \
     break;

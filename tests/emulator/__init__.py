@@ -5,6 +5,8 @@ import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
+
 from tests.emulator import compiler, native
 
 
@@ -37,7 +39,7 @@ class Gpu:
 
     def run_source(self, source, name, blocks, threads, tensors):
         """Runs a kernel of (input, first, second, scratch, int) on up to four dense tensors."""
-        buffers = (native.Buffer * 4)(*((tensor.data_ptr(), tensor.nbytes) for tensor in tensors))
+        buffers = (native.Buffer * 4)(*((t.data_ptr(), t.nbytes, t.data_ptr()) for t in tensors))
         native.check(
             native.harness().emulator_run_source(
                 self.runtime, source.encode(), name.encode(), blocks, threads, buffers
@@ -45,6 +47,7 @@ class Gpu:
         )
 
 
+TORCH_MINOR = int(torch.__version__.split(".")[1])
 _active = []
 _sources = {}  # so that the launches of one kernel share one copy
 
@@ -57,9 +60,10 @@ def _report(name, source, *numbers):
 
 
 @functools.cache
-def _runtime(executes, cache):
+def _runtime(platform, executes, cache, torch_minor):
+    paths = bytes(compiler.library()), bytes(cache)
     return native.harness().emulator_create(
-        bytes(compiler.library()), bytes(cache), executes, native.host_compiler, _report
+        platform.encode(), *paths, torch_minor, executes, native.host_compiler, _report
     )
 
 
@@ -74,21 +78,32 @@ def emulate(
     forward_progress=True,
     counts_traffic=False,
     executes=True,
+    checks_kernels=True,
     cache=None,
+    torch_minor=TORCH_MINOR,
 ):
     """Sends lanefold's calls on CPU tensors to an emulated GPU, and yields it. Blocks nest.
 
     shrunk: use tiny tiles, so that small inputs reach every level of the tree.
-    multiprocessors: what the planner is told, if not the 132 of an H100.
+    multiprocessors: what the planner is told, if not an H100's 132 or an Apple GPU's 40.
     forward_progress: without it, a split scan takes three passes.
     executes: if False, launches are only recorded, which suits shapes of any size.
+    checks_kernels: if False, Metal skips its known-answer checks, and so their launches.
+    cache: a folder for compiled kernels. A new one also gives a runtime that has built none.
     """
-    if platform != "cuda":
+    if platform not in ("cuda", "metal"):
         raise ValueError(f"there is no emulator for {platform!r}")
     settings = native.Settings(
-        seed, resident_blocks, multiprocessors, shrunk, forward_progress, counts_traffic
+        seed,
+        resident_blocks,
+        multiprocessors,
+        shrunk,
+        forward_progress,
+        counts_traffic,
+        checks_kernels,
     )
-    _active.append(Gpu(_runtime(executes, cache or compiler.folder() / "kernels"), settings))
+    runtime = _runtime(platform, executes, cache or compiler.folder() / "kernels", torch_minor)
+    _active.append(Gpu(runtime, settings))
     _active[-1].activate()
     try:
         yield _active[-1]

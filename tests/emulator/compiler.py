@@ -1,8 +1,9 @@
-"""Builds the emulator's library, and compiles kernels for it in NVRTC's place."""
+"""Builds the emulator's library, and compiles kernels for it in the vendors' place."""
 
 import functools
 import hashlib
-import re
+import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,12 +11,15 @@ from pathlib import Path
 from filelock import FileLock
 
 import setup
+from tests.emulator import dialect, translate
 
 HERE = Path(__file__).parent
 SOURCES = [
     *HERE.glob("*.cpp"),
     *(setup.SOURCE / "cuda").glob("*.cpp"),
+    setup.SOURCE / "mps/runtime.cpp",
     setup.SOURCE / "gpu/disk_cache.cpp",
+    setup.SOURCE / "gpu/library.cpp",
 ]
 COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 KERNEL_FLAGS = [
@@ -25,14 +29,6 @@ KERNEL_FLAGS = [
     *("-fsanitize=thread", "--param=tsan-distinguish-volatile=1"),
     "--param=tsan-instrument-func-entry-exit=0",
 ]
-PTX = re.compile(r'asm(?: volatile)?\("([\w.]+) ([^"]*);"(.*?)\);', re.DOTALL)
-
-
-def as_call(ptx):
-    """A line of PTX as a call of its stand-in, with the operands in the instruction's order."""
-    operands = re.findall(r'"=?\w"\(((?:[^()]|\([^()]*\))+)\)', ptx[3])
-    arguments = [operands[int(number)] for number in re.findall(r"%(\d)", ptx[2])]
-    return f"ptx_{ptx[1].replace('.', '_')}({', '.join(arguments)});"
 
 
 def digest(paths):
@@ -42,9 +38,10 @@ def digest(paths):
 @functools.cache
 def folder():
     """Holds the library and the kernel cache, for as long as their sources do not change."""
-    parts = ("monoids", "kernels", "gpu", "cuda")
+    parts = ("monoids", "kernels", "gpu", "cuda", "mps")
     headers = [path for part in parts for path in (setup.SOURCE / part).rglob("*.h")]
-    inputs = [*SOURCES, *HERE.glob("*.h"), *headers, setup.SOURCE / "plan/device.h", Path(__file__)]
+    own = [path for path in HERE.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    inputs = {*SOURCES, *own, *headers, setup.SOURCE / "plan/device.h"}
     path = HERE.parents[1] / "build/emulator" / digest(inputs)
     path.mkdir(parents=True, exist_ok=True)
     return path
@@ -55,7 +52,7 @@ def library():
     path = folder() / "emulator.so"
 
     def compile_one(source):
-        target = folder() / f"{source.stem}.o"
+        target = folder() / f"{source.parent.name}_{source.stem}.o"
         flags = [*COMMON_FLAGS, "-std=c++20", "-O2", f"-I{setup.SOURCE}", f"-I{folder()}"]
         subprocess.run(["g++", *flags, "-c", source, "-o", target], check=True)
         return target
@@ -70,20 +67,37 @@ def library():
     return path
 
 
-def compile_kernel(source, name, path):
-    """Leaves a shared library at `path` and returns True, or leaves the log there."""
-    source = PTX.sub(as_call, source)
+def _compile(platform, source, name, path):
+    """Returns the log of a failure."""
+    if platform == "metal":
+        try:
+            dialect.check(source)
+        except dialect.DialectError as error:
+            return str(error)
+    source, flags = getattr(translate, platform)(source, name)
+    command = ["g++", *COMMON_FLAGS, *KERNEL_FLAGS, *flags, "-pipe", "-xc++", "-c", "-"]
     target = Path(f"{path}.o")
-    flags = [*COMMON_FLAGS, *KERNEL_FLAGS, "-include", HERE / "intrinsics.h"]
     result = subprocess.run(
-        ["g++", *flags, "-pipe", "-xc++", "-c", "-", "-o", target],
-        input=f"{source}\nEMULATOR_EXPORT({name})\n",
-        capture_output=True,
-        text=True,
+        [*command, "-o", target], input=source, cwd=HERE, capture_output=True, text=True
     )
     if result.returncode != 0:
-        Path(path).write_text(result.stderr)
-        return False
+        return result.stderr
     subprocess.run(["gcc", "-shared", target, library(), "-o", path], check=True)
     target.unlink()
+    return None
+
+
+def compile_kernel(platform, source, name, path):
+    """Leaves a shared library at `path` and returns True, or leaves the log there."""
+    # As Metal does, this keeps a cache of its own. The CUDA runtime's is under test.
+    key = source + os.environ.get("PYTORCH_MPS_FAST_MATH", "")
+    kept = folder() / "shaders" / hashlib.sha256(key.encode()).hexdigest()
+    if kept.exists():
+        shutil.copy(kept, path)
+    elif log := _compile(platform, source, name, path):
+        Path(path).write_text(log)
+        return False
+    elif platform == "metal":
+        kept.parent.mkdir(exist_ok=True)
+        Path(shutil.copy(path, kept.with_name(Path(path).name))).replace(kept)
     return True

@@ -1,10 +1,11 @@
-// What Python calls: the real CUDA runtime over the stand-ins, watched by a runtime around it.
+// What Python calls: a real runtime over the stand-ins, watched by a runtime around it.
 #include <atomic>
 #include <cstring>
 #include <fstream>
 #include <utility>
 
 #include "cuda/runtime.h"
+#include "mps/runtime.h"
 #include "vendor.h"
 
 namespace emulator {
@@ -22,6 +23,7 @@ struct Settings {
   bool shrunk;
   bool forward_progress;
   bool counts_traffic;
+  bool checks_kernels;
 };
 
 using Report = void (*)(const char* name, const char* source, i64 blocks, int threads,
@@ -39,16 +41,15 @@ constexpr lanefold::plan::Grouping kShrunk{.threads = 64,
 
 class Watcher final : public gpu::Runtime {
  public:
-  Watcher(const std::string& self, const char* cache, bool executes, Report report)
-      : real_(self, cuda::Compiler(self, gpu::DiskCache(cache)), 0),
-        executes_(executes),
-        report_(report) {}
+  Watcher(std::unique_ptr<gpu::Runtime> real, bool executes, Report report)
+      : real_(std::move(real)), executes_(executes), report_(report) {}
 
   void configure(const Settings& settings) {
     settings_ = settings;
     seed_ = settings.seed;
-    device_ = real_.device();
-    device_.forward_progress = settings.forward_progress;
+    device_ = real_->device();
+    device_.forward_progress &= settings.forward_progress;
+    device_.checks_kernels &= settings.checks_kernels && executes_;
     if (settings.multiprocessors > 0) device_.multiprocessors = settings.multiprocessors;
     if (settings.shrunk) device_.grouping = kShrunk;
   }
@@ -59,15 +60,15 @@ class Watcher final : public gpu::Runtime {
     return device_;
   }
 
-  std::string_view library() const override { return real_.library(); }
+  std::string_view library() const override { return real_->library(); }
 
   gpu::Function build(const std::string& source, const std::string& name) override {
-    return new Built{name, source, executes_ ? real_.build(source, name) : nullptr};
+    return new Built{name, source, executes_ ? real_->build(source, name) : nullptr};
   }
 
   void clear(gpu::Buffer buffer, gpu::Stream stream) override {
     scratch_is_fresh = false;
-    if (executes_) real_.clear(buffer, stream);
+    if (executes_) real_->clear(buffer, stream);
   }
 
   void launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
@@ -80,11 +81,13 @@ class Watcher final : public gpu::Runtime {
         std::memset(scratch.data, kPoison, scratch.bytes);
       }
       conditions = {seed_++, settings_.resident_blocks, settings_.counts_traffic, {}};
+      tensor_data.clear();
       for (const gpu::Buffer& buffer : buffers) {
         const bool writable = &buffer != &buffers[lanefold::kInput];
+        tensor_data[buffer.tensor] = buffer.data;
         conditions.regions.push_back({static_cast<char*>(buffer.data), buffer.bytes, writable});
       }
-      real_.launch(built.function, blocks, threads, buffers, arguments, stream);
+      real_->launch(built.function, blocks, threads, buffers, arguments, stream);
     }
     report_(built.name.c_str(), built.source.c_str(), blocks, threads, scratch.bytes,
             outcome.traffic.bytes, outcome.traffic.sectors, outcome.traffic.moved);
@@ -98,7 +101,7 @@ class Watcher final : public gpu::Runtime {
   };
 
   static inline thread_local bool scratch_is_fresh = false;
-  cuda::Runtime real_;
+  std::unique_ptr<gpu::Runtime> real_;
   bool executes_;
   Report report_;
   Settings settings_{};
@@ -121,10 +124,17 @@ const char* attempt(Work work) {
 
 }  // namespace
 
-EMULATOR_API gpu::Runtime* emulator_create(const char* self, const char* cache, bool executes,
+EMULATOR_API gpu::Runtime* emulator_create(const char* platform, const char* self,
+                                           const char* cache, int torch_minor, bool executes,
                                            HostCompiler compiler, Report report) {
   host_compiler = compiler;
-  return new Watcher(self, cache, executes, report);
+  if (std::string_view(platform) == "metal") {
+    return new Watcher(std::make_unique<lanefold::mps::Runtime>(self, torch_minor), executes,
+                       report);
+  }
+  return new Watcher(
+      std::make_unique<cuda::Runtime>(self, cuda::Compiler(self, gpu::DiskCache(cache)), 0),
+      executes, report);
 }
 
 EMULATOR_API void emulator_configure(gpu::Runtime* runtime, const Settings* settings) {

@@ -1,6 +1,7 @@
 #include "machine.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <list>
 #include <mutex>
 #include <numeric>
@@ -12,6 +13,7 @@ namespace emulator {
 namespace {
 
 constexpr unsigned kWarp = 32;
+constexpr int kMostAccessesInARow = 1 << 22;
 
 enum class Status : uint8_t { kReady, kWaiting, kAtShuffle, kAtBarrier, kDone };
 
@@ -77,6 +79,7 @@ class Machine {
     self.status = status;
     self.site = site;
     if (status != Status::kWaiting) ++progress_;
+    accesses_in_a_row_ = 0;
     self.fiber->yield();
   }
 
@@ -98,6 +101,8 @@ class Machine {
     } else if (global_.allows(access)) {
       global_.count(access);
       if (write) ++progress_;
+      if (++accesses_in_a_row_ > kMostAccessesInARow)
+        fault = "deadlock: a loop waits without yielding";
     } else {
       fault = write ? "out-of-bounds write" : "out-of-bounds read";
     }
@@ -179,7 +184,7 @@ class Machine {
         words[lane] = thread.word;
       }
     }
-    if (arrived != leader.mask) {
+    if (leader.mask != 0 && arrived != leader.mask) {
       fail("divergent shuffle in the warp of thread " + std::to_string(leader.index));
       return false;
     }
@@ -209,10 +214,19 @@ class Machine {
   Block* block_ = nullptr;
   Thread* thread_ = nullptr;
   int64_t progress_ = 0;
+  int accesses_in_a_row_ = 0;
   std::string fault_;
 };
 
 Machine* machine = nullptr;
+
+void flush_subnormals() {
+#ifdef __x86_64__
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#else
+  __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() | 1U << 24);
+#endif
+}
 
 void thread_body() {
   for (;;) {
@@ -229,7 +243,11 @@ Outcome run(const Kernel& kernel, unsigned blocks, unsigned threads, void** para
   const std::scoped_lock lock(mutex);
   Machine current(kernel, parameters, conditions);
   machine = &current;
+  std::fenv_t before;
+  std::fegetenv(&before);
+  if (conditions.flushes_subnormals) flush_subnormals();
   Outcome outcome = current.run(blocks, threads, conditions.resident_blocks);
+  std::fesetenv(&before);
   machine = nullptr;
   return outcome;
 }

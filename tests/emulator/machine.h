@@ -10,7 +10,7 @@
 
 namespace emulator {
 
-// What intrinsics.h exports for each kernel.
+// What kernel_side.h exports for each kernel.
 struct Kernel {
   void (*call)(void** parameters);
   char* shared_begin;
@@ -22,6 +22,7 @@ struct Conditions {
   int resident_blocks = 3;
   bool counts_traffic = false;
   std::vector<Region> regions;
+  bool flushes_subnormals = false;
 };
 
 struct Outcome {

@@ -26,15 +26,16 @@ class Settings(Structure):
         ("shrunk", c_bool),
         ("forward_progress", c_bool),
         ("counts_traffic", c_bool),
+        ("checks_kernels", c_bool),
     )
 
 
 class Buffer(Structure):
-    _fields_ = (("data", c_void_p), ("bytes", c_int64))
+    _fields_ = (("data", c_void_p), ("bytes", c_int64), ("tensor", c_void_p))
 
 
 Report = CFUNCTYPE(None, c_char_p, c_char_p, c_int64, c_int, c_int64, c_int64, c_int64, c_int64)
-HostCompiler = CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p)
+HostCompiler = CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p)
 host_compiler = HostCompiler(lambda *texts: compiler.compile_kernel(*(t.decode() for t in texts)))
 
 divert = CDLL(str(lanefold._library.PATH)).lanefold_divert_host_tensors
@@ -45,7 +46,7 @@ divert.argtypes = [c_void_p]
 def harness():
     library = CDLL(str(compiler.library()))
     for name, result, arguments in [
-        ("create", c_void_p, [c_char_p, c_char_p, c_bool, HostCompiler, Report]),
+        ("create", c_void_p, [c_char_p, c_char_p, c_char_p, c_int, c_bool, HostCompiler, Report]),
         ("configure", None, [c_void_p, POINTER(Settings)]),
         ("run_source", c_char_p, [c_void_p, c_char_p, c_char_p, c_int64, c_int, Buffer * 4]),
         ("run_nvrtc", c_char_p, [c_char_p, c_char_p, c_char_p, c_int, c_char_p]),

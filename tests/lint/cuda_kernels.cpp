@@ -1,5 +1,5 @@
 // Kernels are compiled only at run time. This brings their source before clang-tidy.
-#include "../emulator/intrinsics.h"
+#include "../emulator/cuda_intrinsics.h"
 // clang-format off
 #include "kernels/platform/cuda.h"
 #include "monoids/table.h"

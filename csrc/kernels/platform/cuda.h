@@ -9,7 +9,7 @@
 #define LF_THREAD
 #define LF_SHARED
 #define LF_GLOBAL
-#define LF_CONSTANT
+#define LF_CONSTANT const
 
 #define LF_ENTRY(name, Kernel, C)                                                           \
   extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident)                   \

@@ -2,25 +2,14 @@
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA's names
 #pragma once
 
-extern "C" {
-unsigned emulator_thread();
-unsigned emulator_block();
-void emulator_barrier();
-unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned lane);
-void emulator_wait();
-void emulator_access_16(const void* address, bool write);
-void __tsan_volatile_write4(void* address);
-}
+#include "kernel_side.h"
 
-// The machine swaps this section's contents whenever it turns to another block.
-#define __shared__ static __attribute__((section("emulated_shared"), aligned(16)))
+#define __shared__ EMULATOR_SHARED
 #define __device__
 #define __global__ __attribute__((visibility("default")))
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __CUDA_ARCH__ 900
-#define EMULATOR_UNWATCHED static __attribute__((no_sanitize("thread"), noinline))
-
 struct Coordinate {
   unsigned x;
 };
@@ -43,20 +32,20 @@ EMULATOR_UNWATCHED unsigned atomicAdd(unsigned* counter, unsigned step) {
   return (*counter += step) - step;
 }
 
-// compiler.py turns each line of PTX into a call of the function named after its instruction.
-EMULATOR_UNWATCHED void emulator_copy_16(void* to, const void* from) { memcpy(to, from, 16); }
+// translate.py turns each line of PTX into a call of the function named after its instruction.
+
 __forceinline__ void ptx_ld_global_v4_u32(unsigned& x, unsigned& y, unsigned& z, unsigned& w,
                                           const void* from) {
   unsigned words[4];
   emulator_access_16(from, false);
-  emulator_copy_16(words, from);
+  emulator_copy(words, from, 16);
   x = words[0], y = words[1], z = words[2], w = words[3];
 }
 __forceinline__ void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsigned z,
                                           unsigned w) {
   const unsigned words[4] = {x, y, z, w};
   emulator_access_16(to, true);
-  emulator_copy_16(to, words);
+  emulator_copy(to, words, 16);
 }
 inline void ptx_cvt_f32_f16(float& to, unsigned short from) {
   to = __builtin_bit_cast(_Float16, from);
@@ -71,9 +60,6 @@ inline void ptx_cvt_rn_bf16_f32(unsigned short& to, float from) {
   to = from != from ? 0x7fff : (bits >> 16) + (up ? 1 : 0);
 }
 
-extern "C" __attribute__((weak, visibility("hidden"))) char __start_emulated_shared[],
-    __stop_emulated_shared[];
-
 template <class A, class B, class C, class D, class E>
 EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, E), void** parameters) {
   kernel(*static_cast<A*>(parameters[0]), *static_cast<B*>(parameters[1]),
@@ -81,12 +67,4 @@ EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, E), void** para
          *static_cast<E*>(parameters[4]));
 }
 
-// compiler.py puts this after the source. The layout is that of `emulator::Kernel`.
-#define EMULATOR_EXPORT(name)                                                       \
-  static void emulated_call(void** parameters) { emulator_call(name, parameters); } \
-  extern "C" __global__ const struct {                                              \
-    void (*call)(void**);                                                           \
-    char* shared_begin;                                                             \
-    char* shared_end;                                                               \
-  } emulated_##name = {emulated_call, __start_emulated_shared, __stop_emulated_shared};
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

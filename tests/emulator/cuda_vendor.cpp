@@ -1,18 +1,10 @@
 // Stand-ins for the entry points of the CUDA driver and NVRTC, as an H100 would answer them. A
 // "cubin" is a shared library for the host.
 // NOLINTBEGIN(readability-identifier-naming): NVIDIA's names
-#include "vendor.h"
-
-#include <dlfcn.h>
-#include <unistd.h>
-
-#include <atomic>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <map>
-#include <sstream>
 #include <utility>
+
+#include "vendor.h"
 
 namespace emulator {
 namespace {
@@ -28,15 +20,6 @@ constexpr ptrdiff_t kMostSharedBytes = 48 << 10;
 int primary_context;
 thread_local void* current_context = nullptr;
 thread_local int capture_mode = 0;
-
-// No two have the same name, or dlopen would take them for one library.
-struct TemporaryFile {
-  static inline std::atomic<int> count = 0;
-  std::filesystem::path path =
-      std::filesystem::temp_directory_path() /
-      ("lanefold-" + std::to_string(getpid()) + "-" + std::to_string(count++));
-  ~TemporaryFile() { std::filesystem::remove(path); }
-};
 
 struct Program {
   std::string source;
@@ -107,7 +90,7 @@ EMULATOR_API int cuModuleLoadData(void** module, const char* image) {
 }
 
 EMULATOR_API int cuModuleGetFunction(Kernel** function, void* module, const char* name) {
-  *function = static_cast<Kernel*>(dlsym(module, (std::string("emulated_") + name).c_str()));
+  *function = find_kernel(module, name);
   if (*function == nullptr) return kNotFound;
   return (*function)->shared_end - (*function)->shared_begin > kMostSharedBytes ? kInvalidImage : 0;
 }
@@ -164,14 +147,13 @@ EMULATOR_API int nvrtcCompileProgram(Program* program, int /*count*/,
                                      const char* const* /*options*/) {
   const TemporaryFile file;
   const bool built =
-      host_compiler(program->source.c_str(), program->name.c_str(), file.path.c_str());
-  std::ostringstream contents;
-  contents << std::ifstream(file.path, std::ios::binary).rdbuf();
+      host_compiler("cuda", program->source.c_str(), program->name.c_str(), file.path.c_str());
+  const std::string contents = file.contents();
   if (!built) {
-    program->log = contents.str();
+    program->log = contents;
     return kCompilationFailed;
   }
-  program->image = std::to_string(contents.str().size()) + "\n" + contents.str();
+  program->image = std::to_string(contents.size()) + "\n" + contents;
   return 0;
 }
 

@@ -1,0 +1,88 @@
+#include "mps/runtime.h"
+
+#include <functional>
+
+namespace lanefold::mps {
+namespace {
+
+// The shim passes bytes from torch 2.14. Before that, its 31 slots take one int64 each, which is
+// too few. So this calls what the newer shim wraps, MetalKernelFunction::setArg, on the same
+// handle.
+const char* set_bytes_symbol(int torch_minor) {
+  return torch_minor >= 14 ? "torch_mps_set_arg_bytes"
+                           : "_ZN2at6native3mps19MetalKernelFunction6setArgEjPKvy";
+}
+
+}  // namespace
+
+Runtime::Runtime(const std::string& torch_library, int torch_minor)
+    : shim_{gpu::Library(torch_library)},
+      set_bytes_(reinterpret_cast<decltype(set_bytes_)>(
+          shim_.library.find(set_bytes_symbol(torch_minor)))) {
+  if (torch_minor >= 13) {
+    error_text_ = reinterpret_cast<decltype(error_text_)>(
+        shim_.library.find("torch_exception_get_what_without_backtrace"));
+  }
+}
+
+// It belongs to the thread whose call failed.
+std::string Runtime::last_error() const {
+  return error_text_ != nullptr ? error_text_() : "torch has printed the cause";
+}
+
+std::string_view Runtime::library() const {
+  return
+#include "metal_library.inc"  // written by setup.py
+      ;
+}
+
+// The library owns the function, so it is never freed. Metal keeps compiled shaders on disk itself.
+gpu::Function Runtime::build(const std::string& source, const std::string& name) {
+  const std::scoped_lock lock(building_);
+  Handle shaders = nullptr;
+  Handle function = nullptr;
+  if (shim_.aoti_torch_mps_create_shader_library(source.c_str(), &shaders) != 0 ||
+      shim_.aoti_torch_mps_get_kernel_function(shaders, name.c_str(), &function) != 0) {
+    throw gpu::BuildError(name + " did not compile: " + last_error());
+  }
+  return function;
+}
+
+void Runtime::clear(gpu::Buffer /*buffer*/, gpu::Stream /*stream*/) {
+  throw std::logic_error("only a single pass clears scratch, and Metal cannot run one");
+}
+
+void Runtime::launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+                     std::span<const i64> arguments, gpu::Stream /*stream*/) {
+  std::string failure;
+  const auto check = [&](int status) {
+    if (status != 0 && failure.empty()) failure = "Metal: " + last_error();
+  };
+  // This runs on the stream's queue, one block at a time.
+  std::function<void()> encode = [&] {
+    check(shim_.aoti_torch_mps_start_encoding(function));
+    // The encoder is shared, so a slot left alone would keep another kernel's buffer.
+    for (unsigned slot = 0; slot < buffers.size(); ++slot) {
+      static constexpr std::array<i64, 2> kNothing{};
+      if (buffers[slot].tensor == nullptr) {
+        set_bytes_(function, slot, kNothing.data(), sizeof(kNothing));
+      } else {
+        check(shim_.aoti_torch_mps_set_arg_tensor(function, slot, buffers[slot].tensor));
+      }
+    }
+    set_bytes_(function, buffers.size(), arguments.data(), arguments.size_bytes());
+    // A grid is counted in threads, and has at most 2^32 of them along one axis.
+    const std::array<uint64_t, 2> grid{static_cast<uint64_t>(threads),
+                                       static_cast<uint64_t>(blocks)};
+    const std::array<uint64_t, 2> group{static_cast<uint64_t>(threads), 1};
+    if (!failure.empty()) return;
+    check(shim_.aoti_torch_mps_dispatch_array_with_group_size(function, grid.data(), 2,
+                                                              group.data(), 2));
+  };
+  check(shim_.aoti_torch_mps_run_command_block(
+      function, [](Handle, void* block) { (*static_cast<std::function<void()>*>(block))(); },
+      &encode));
+  if (!failure.empty()) throw std::runtime_error(failure);
+}
+
+}  // namespace lanefold::mps

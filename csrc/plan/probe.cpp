@@ -1,0 +1,70 @@
+#include "plan/probe.h"
+
+#include <algorithm>
+#include <span>
+
+#include "plan/access.h"
+#include "plan/arithmetic.h"
+#include "plan/launch.h"
+
+namespace lanefold::plan {
+namespace {
+
+// Cuts the dims down to about `count` elements. The innermost keeps its size modulo `step`, and the
+// next two keep a second index so that their strides matter.
+void shrink(Dims& dims, i64 count, i64 step) {
+  for (int d = dims.rank() - 1, kept = 0; d >= 0; --d, ++kept) {
+    i64& size = dims.begin()[d].size;
+    const i64 wanted =
+        kept == 0 ? round_up(count, step) + size % step : std::max<i64>(count, kept <= 2 ? 2 : 1);
+    size = std::min(size, wanted);
+    count = ceil_div(count, size);
+  }
+}
+
+// Lays an operand out densely, with the first run of dims innermost.
+void lay_out(Operand operand, std::initializer_list<std::span<Dim>> runs) {
+  i64 stride = 1;
+  for (const std::span<Dim> run : runs) {
+    for (auto dim = run.rbegin(); dim != run.rend(); ++dim) {
+      dim->stride[operand] = stride;
+      stride *= dim->size;
+    }
+  }
+}
+
+}  // namespace
+
+Problem make_probe(const KernelSpecs& specs, const Problem& problem) {
+  const KernelSpec& main = specs.front();
+  const bool scan = main.kernel == Kernel::kScan;
+  // Enough for a second group of lines, for several parts, and for a node above the tiles.
+  const bool has_tree = std::ranges::count(specs, Kernel::kScanLevel, &KernelSpec::kernel) > 0;
+  const i64 trips = has_tree ? main.fanout + 1 : 5;
+  const bool packs_across = problem.columns || std::ranges::count(main.access, kAcross) > 0;
+
+  Problem probe = problem;
+  probe.data = {};
+  shrink(probe.kept, line_room(main) + 1, packs_across ? kPackBytes : 1);
+  shrink(probe.axis, trips * trip_length(main), kPackBytes);
+  if (problem.divisor != 1) probe.divisor = static_cast<double>(probe.length());
+
+  const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());
+  const std::span<Dim> axis(probe.axis.begin(), probe.axis.end());
+  for (const Operand operand : {kInput, kFirst, kSecond}) {
+    const Access access = main.access[operand];
+    if (problem.data[operand] == nullptr) continue;
+    if (operand != kInput && !scan) {
+      lay_out(operand, {kept});
+    } else if (access == kFlat && problem.columns) {
+      lay_out(operand, {kept.last(1), axis, kept.first(kept.size() - 1)});
+    } else if (access == kAcross || (access == kUnaligned && problem.columns)) {
+      lay_out(operand, {kept, axis});
+    } else {
+      lay_out(operand, {axis, kept});
+    }
+  }
+  return probe;
+}
+
+}  // namespace lanefold::plan

@@ -1,0 +1,187 @@
+// Checks the CPU back end against serial loops, with no torch, so that it can run on any processor
+// that qemu has. Every fold meets every dtype in each layout.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "cpu/host.h"
+#include "cpu/kernels.h"
+#include "cpu/run.h"
+
+namespace lanefold::cpu {
+
+// In place of host.cpp.
+const InstructionSet& instruction_set() {
+  static const InstructionSet set{"baseline", baseline::scan_kernels, baseline::reduce_kernels,
+                                  baseline::converter};
+  return set;
+}
+
+int thread_count() { return 3; }
+
+void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
+  std::vector<std::thread> pool;
+  pool.reserve(threads);
+  for (int k = 0; k < threads; ++k)
+    pool.emplace_back(work, count * k / threads, count * (k + 1) / threads);
+  for (std::thread& thread : pool) thread.join();
+}
+
+Scratch::Scratch(i64 bytes) : data_(static_cast<std::byte*>(std::malloc(bytes)), std::free) {}
+
+}  // namespace lanefold::cpu
+
+namespace lanefold {
+namespace {
+
+using plan::Dtype;
+using plan::Fold;
+
+struct Shape {
+  i64 outer;
+  i64 length;
+  i64 inner;
+};
+
+void convert_all(const void* from, Dtype from_dtype, void* to, Dtype to_dtype, size_t count) {
+  cpu::baseline::converter(from_dtype, to_dtype)(
+      static_cast<const std::byte*>(from), static_cast<std::byte*>(to), static_cast<i64>(count));
+}
+
+// The values as doubles, after a trip through `dtype` in `stored`.
+void round_to(Dtype dtype, std::vector<double>& values, std::vector<double>& stored) {
+  stored.resize(values.size());
+  convert_all(values.data(), Dtype::kDouble, stored.data(), dtype, values.size());
+  convert_all(stored.data(), dtype, values.data(), Dtype::kDouble, values.size());
+}
+
+// A serial loop's state. The values are small integers, so all but the moments are exact.
+struct Serial {
+  Fold fold;
+  double sum = 0;
+  double squares = 0;
+  double product = 1;
+  double best = 0;
+  double where = 0;
+  double count = 0;
+
+  void append(double x) {
+    const bool least = fold == Fold::kMin || fold == Fold::kArgmin || fold == Fold::kCummin;
+    const bool last = plan::job_of(fold) == plan::Job::kScan;
+    const bool ties = x == best || (std::isnan(x) && std::isnan(best));
+    if (count == 0 || (ties ? last : std::isnan(x) || (least ? x < best : x > best))) {
+      best = x;
+      where = count;
+    }
+    sum += x;
+    squares += x * x;
+    product *= x;
+    ++count;
+  }
+
+  std::array<double, 2> results() const {
+    if (fold == Fold::kCumsum || fold == Fold::kTotal) return {sum, 0};
+    if (fold == Fold::kCumprod || fold == Fold::kProd) return {product, 0};
+    if (fold == Fold::kMoments) return {squares - sum * sum / count, sum / count};
+    return {best, where};
+  }
+};
+
+std::vector<double> draw(Fold fold, Dtype dtype, i64 count) {
+  static std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed)
+  const bool multiplies = fold == Fold::kProd || fold == Fold::kCumprod;
+  const bool is_signed = dtype != Dtype::kBool && dtype != Dtype::kByte;
+  std::vector<double> values(count);
+  for (double& x : values) {
+    x = multiplies ? 1 : static_cast<double>(random() % (dtype == Dtype::kBool ? 2 : 100));
+    if (is_signed && random() % 2 == 0) x = -x;
+  }
+  if (multiplies && dtype != Dtype::kBool) values[count / 3] = 3;
+  if (plan::is_floating(dtype)) values[count - count / 9 - 1] = NAN;
+  return values;
+}
+
+bool check(Fold fold, Dtype dtype, Shape shape) {
+  const bool scan = plan::job_of(fold) == plan::Job::kScan;
+  const i64 count = shape.outer * shape.length * shape.inner;
+  const i64 result_length = scan ? shape.length : 1;
+  const std::vector<double> drawn = draw(fold, dtype, count);
+  std::vector<double> values = drawn;
+  plan::PerOperand<std::vector<double>> stored;
+  round_to(dtype, values, stored[kInput]);
+  if (std::memcmp(values.data(), drawn.data(), count / 2 * sizeof(double)) != 0 &&
+      plan::is_floating(dtype))
+    return false;
+
+  plan::Problem problem{fold, dtype};
+  const cpu::InstructionSet& set = cpu::instruction_set();
+  problem.dtype = (scan ? set.scan : set.reduce)(fold, dtype).dtype;
+  const bool pair = (plan::describe(fold, dtype).laws & kIndexed) != 0 || fold == Fold::kMoments;
+  const int last = pair ? kSecond : kFirst;
+  for (int operand = kInput; operand <= last; ++operand) {
+    stored[operand].resize(count);
+    problem.data[operand] = reinterpret_cast<std::byte*>(stored[operand].data());
+  }
+  const i64 pitch = result_length * shape.inner;
+  const i64 step = scan ? shape.inner : 0;
+  problem.add_dim({shape.outer, {shape.length * shape.inner, pitch, pitch}}, false);
+  problem.add_dim({shape.length, {shape.inner, step, step}}, true);
+  problem.add_dim({shape.inner, {1, 1, 1}}, false);
+  problem.simplify();
+  cpu::run(problem);
+
+  for (int result = kFirst; result <= last; ++result) {
+    std::vector<double> right(shape.outer * pitch);
+    for (i64 line = 0; line < shape.outer * shape.inner; ++line) {
+      const i64 outer = line / shape.inner;
+      Serial serial{fold};
+      for (i64 k = 0; k < shape.length; ++k) {
+        serial.append(values[(outer * shape.length + k) * shape.inner + line % shape.inner]);
+        right[outer * pitch + k * step + line % shape.inner] = serial.results()[result - kFirst];
+      }
+    }
+    std::vector<double> actual(right.size());
+    convert_all(stored[result].data(), problem.dtype[result], actual.data(), Dtype::kDouble,
+                right.size());
+    round_to(problem.dtype[result], right, stored[result]);
+    const double tolerance = fold != Fold::kMoments      ? 0
+                             : plan::size_of(dtype) == 2 ? 0x1p-7
+                                                         : 0x1p-22;
+    for (size_t k = 0; k < right.size(); ++k) {
+      const bool close =
+          std::abs(actual[k] - right[k]) <= tolerance * std::max(std::abs(right[k]), 1.0);
+      if (!close && actual[k] != right[k] && !(std::isnan(actual[k]) && std::isnan(right[k])))
+        return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+}  // namespace lanefold
+
+int main() {  // NOLINT(bugprone-exception-escape)
+  using namespace lanefold;
+#define LF_FOLD(name, job, takes) std::tuple{Fold::k##name, #name, plan::Takes::k##takes},
+#define LF_DTYPE(name, type) std::pair{Dtype::k##name, #name},
+  int passed = 0;
+  int failed = 0;
+  for (const auto& [fold, fold_name, takes] : {LF_FOLDS(LF_FOLD)}) {
+    for (const auto& [dtype, dtype_name] : {LF_DTYPES(LF_DTYPE)}) {
+      if (!plan::accepts(takes, dtype)) continue;
+      for (const Shape shape :
+           {Shape{1, 50001, 1}, {37, 2, 1}, {9, 131, 1}, {3, 45, 19}, {1, 30001, 2}, {50, 3, 3}}) {
+        const bool good = check(fold, dtype, shape);
+        ++(good ? passed : failed);
+        if (!good)
+          std::printf("%s of %s, %ld x %ld x %ld\n", fold_name, dtype_name, shape.outer,
+                      shape.length, shape.inner);
+      }
+    }
+  }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed == 0 ? 0 : 1;
+}
