@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import lanefold
 import torch
 from torch import Tensor
 
-SCANS = ("cumsum", "cumprod", "cummax", "cummin")
+SCANS = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
 REDUCTIONS = (
     *("sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin"),
     *("var", "std", "var_mean", "std_mean"),
+    *("nansum", "logsumexp", "vector_norm", "aminmax", "any", "all"),
 )
 
 
@@ -28,6 +28,10 @@ class Case:
     out_dtype: torch.dtype | None = None
     layout: str = "dense"
     values: str = "normal"
+
+    @property
+    def function(self) -> Any:
+        return getattr(torch.linalg if self.op == "vector_norm" else torch, self.op)
 
     def keywords(self) -> dict[str, Any]:
         keywords: dict[str, Any] = {}
@@ -67,22 +71,20 @@ def _draw(values: str, shape: list[int], device: torch.device) -> Tensor:
 
 
 def workloads() -> Iterator[Case]:
-    """The rows of workloads.csv whose operators lanefold has."""
     with Path(__file__).with_name("workloads.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     for row in rows:
-        if hasattr(lanefold, row["op"]):
-            yield Case(
-                name=row["name"],
-                op=row["op"],
-                shape=tuple(map(int, row["shape"].split("x"))),
-                dtype=getattr(torch, row["dtype"]),
-                dims=tuple(map(int, row["dim"].split())),
-                keepdim=bool(row["keepdim"]),
-                out_dtype=getattr(torch, row["out_dtype"]) if row["out_dtype"] else None,
-                layout=row["layout"],
-                values=row["values"],
-            )
+        yield Case(
+            name=row["name"],
+            op=row["op"],
+            shape=tuple(map(int, row["shape"].split("x"))),
+            dtype=getattr(torch, row["dtype"]),
+            dims=tuple(map(int, row["dim"].split())),
+            keepdim=bool(row["keepdim"]),
+            out_dtype=getattr(torch, row["out_dtype"]) if row["out_dtype"] else None,
+            layout=row["layout"],
+            values=row["values"],
+        )
 
 
 def sweep_shapes(count: int) -> dict[str, tuple[tuple[int, ...], int]]:
@@ -99,7 +101,9 @@ def sweep_shapes(count: int) -> dict[str, tuple[tuple[int, ...], int]]:
 
 def sweep(input_bytes: int, dtype: torch.dtype) -> Iterator[Case]:
     for op in SCANS + REDUCTIONS:
-        if not dtype.is_floating_point and any(part in op for part in ("mean", "var", "std")):
+        if not dtype.is_floating_point and any(
+            part in op for part in ("mean", "var", "std", "log", "norm")
+        ):
             continue
         values = "near_one" if "prod" in op else "normal" if dtype.is_floating_point else "counts"
         for kind, (shape, dim) in sweep_shapes(max(input_bytes // dtype.itemsize, 1)).items():

@@ -20,12 +20,12 @@ def as_tensors(result: Any) -> tuple[Tensor, ...]:
 
 def traffic(case: Case, x: Tensor) -> tuple[int, int]:
     """The fewest bytes that a case reads, and that it writes."""
-    results = as_tensors(getattr(torch, case.op)(x.to("meta"), **case.keywords()))
+    results = as_tensors(case.function(x.to("meta"), **case.keywords()))
     return x.numel() * x.itemsize, sum(result.nbytes for result in results)
 
 
 def stock(case: Case, x: Tensor) -> Contender:
-    return Contender(partial(getattr(torch, case.op), x, **case.keywords()))
+    return Contender(partial(case.function, x, **case.keywords()))
 
 
 def swapped(case: Case, x: Tensor) -> Contender:
@@ -42,10 +42,27 @@ def torch_ops(case: Case, x: Tensor) -> Contender:
     return Contender(partial(op, x, **case.keywords()))
 
 
+def backward(ours: bool, case: Case, x: Tensor) -> Contender | None:
+    """The backward pass alone, of stock torch or of `lanefold.X`."""
+    if not x.is_floating_point():
+        return None
+    leaf = x.detach().requires_grad_()
+    result = as_tensors((wrapper if ours else stock)(case, leaf).call())[0]
+    if not result.requires_grad:
+        return None
+    gradient = torch.ones_like(result)
+    return Contender(partial(torch.autograd.grad, result, leaf, gradient, retain_graph=True))
+
+
 def compiled(case: Case, x: Tensor) -> Contender:
     torch.compiler.reset()
-    op, keywords = getattr(torch, case.op), case.keywords()
+    op, keywords = case.function, case.keywords()
     return Contender(partial(torch.compile(lambda x: op(x, **keywords), dynamic=False), x))
+
+
+def _numpy_logsumexp(array: Any, axis: Any) -> Any:
+    top = array.max(axis, keepdims=True)
+    return np.log(np.exp(array - top).sum(axis, keepdims=True)) + top
 
 
 def numpy(case: Case, x: Tensor) -> Contender | None:
@@ -55,12 +72,21 @@ def numpy(case: Case, x: Tensor) -> Contender | None:
     keywords: dict[str, Any] = {"axis": case.keywords().get("dim")}
     if case.out_dtype is not None:
         keywords["dtype"] = torch.empty(0, dtype=case.out_dtype).numpy().dtype
-    with_index = {"max": "amax_argmax", "min": "amin_argmin"} if case.dims else {}
+    forms: dict[str, Any] = {
+        "max": [np.amax, np.argmax],
+        "min": [np.amin, np.argmin],
+        "aminmax": [np.amin, np.amax],
+        "logcumsumexp": [np.logaddexp.accumulate],
+        "logsumexp": [_numpy_logsumexp],
+        "vector_norm": [np.linalg.vector_norm],
+        "var": [partial(np.var, ddof=1)],
+        "std": [partial(np.std, ddof=1)],
+    }
+    names = [case.op] if case.op in forms else case.op.split("_")
     steps = [
-        partial(
-            getattr(np, name), array, **keywords, **{"ddof": 1} if name in ("var", "std") else {}
-        )
-        for name in with_index.get(case.op, case.op).split("_")
+        partial(form, array, **keywords)
+        for name in names
+        for form in forms.get(name) or [getattr(np, name)]
     ]
     return Contender(lambda: [step() for step in steps])
 
@@ -68,11 +94,11 @@ def numpy(case: Case, x: Tensor) -> Contender | None:
 def mlx(case: Case, x: Tensor) -> Contender | None:
     import mlx.core as mx  # which only a Mac has
 
-    names = {"amax": "max", "amin": "min"}
+    names = {"amax": "max", "amin": "min", "aminmax": "min_max"}
     if case.op in ("max", "min") and case.dims:
         names[case.op] = f"{case.op}_arg{case.op}"
-    # MLX has no running indices, and takes one axis for a position.
-    if case.op in ("cummax", "cummin") or not x.is_contiguous():
+    # MLX has no like form of these.
+    if case.op in ("cummax", "cummin", "nansum", "vector_norm") or not x.is_contiguous():
         return None
     wide = x.cpu().float() if x.dtype == torch.bfloat16 else x.cpu()
     dtype = str(case.out_dtype or x.dtype).removeprefix("torch.").replace("bool", "bool_")
@@ -110,4 +136,6 @@ MAKERS: dict[str, Callable[[Case, Tensor], Contender | None]] = {
     "lanefold": swapped,
     "torch.ops": torch_ops,
     "lanefold.X": wrapper,
+    "stock.grad": partial(backward, False),
+    "X.grad": partial(backward, True),
 }

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+OPINFO = "tests/test_opinfo.py"  # which needs expecttest
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,16 @@ def steps(folder: Path, rehearse: bool) -> list[tuple[int, list[Stage]]]:
         )
 
     build = Stage("build", [*python, "setup.py", "build_ext", "--inplace"])
-    suite = Stage("suite", [*pytest, "-n", workers, "-m", "not download"])
+    suite = Stage("suite", [*pytest, "-n", workers, "-m", "not download", "--ignore", OPINFO])
     # Stock takes seconds over some large cases, so each monoid is timed only once.
     sweep = ["sweep", "--megabytes", "8" if rehearse else "256"]
     sweep += ["--only", "^(cumsum|cumprod|cummax|sum|prod|amax|max|var)_[^m]"]
     return [
-        (100, [build, Stage("cub", [*python, "-m", "benchmarks.cub_library"])]),
-        (140, [suite]),
-        (50, [sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")]),
-        (70, [benchmark("workloads")]),
-        (110, [benchmark("sweep", *sweep)]),
+        (180, [build, Stage("cub", [*python, "-m", "benchmarks.cub_library"])]),
+        (120, [suite]),
+        (40, [sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")]),
+        (55, [benchmark("workloads")]),
+        (75, [benchmark("sweep", *sweep)]),
     ]
 
 

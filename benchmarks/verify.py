@@ -18,7 +18,7 @@ def verify(case: Case, x: Tensor) -> None:
 
     if x.is_mps:  # which has no float64
         x, results = x.cpu(), tuple(result.cpu() for result in results)
-    op, keywords = getattr(torch, case.op), case.keywords()
+    op, keywords = case.function, case.keywords()
     floating = results[0].is_floating_point()
     if floating:
         keywords.pop("dtype", None)

@@ -2,26 +2,38 @@
 
 import torch
 
-SCANS = ["cumsum", "cumprod", "cummax", "cummin"]
+SCANS = ["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"]
 SPREADS = ["var", "std", "var_mean", "std_mean"]
-SELECTIONS = ["amax", "amin", "max", "min", "argmax", "argmin"]
-REDUCTIONS = ["sum", "mean", "prod", *SELECTIONS, *SPREADS]
+SELECTIONS = ["amax", "amin", "max", "min", "argmax", "argmin", "aminmax", "any", "all"]
+REDUCTIONS = ["sum", "mean", "prod", "nansum", "logsumexp", "vector_norm", *SELECTIONS, *SPREADS]
 OPS = SCANS + REDUCTIONS
 TAKE_DTYPE = ["cumsum", "cumprod", "sum", "mean", "prod"]
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [torch.bool, *INTEGERS, *FLOATS]
+COMPLEXES = [torch.complex64, torch.complex128]
+
+
+def stock(op):
+    return getattr(torch.linalg if op == "vector_norm" else torch, op)
 
 
 def accepts(op, dtype):
-    if op == "mean" or op in SPREADS:
+    if dtype.is_complex:
+        return op in (*TAKE_DTYPE, "any", "all", "vector_norm")
+    if op in ("mean", "logcumsumexp", "vector_norm", *SPREADS):
         return dtype.is_floating_point
     return dtype != torch.bool or not op.startswith("arg")
 
 
 def draw(op, shape, dtype):
     """Values for which a wrong, lost or repeated element shows in the result."""
+    if dtype.is_complex and op not in ("any", "all"):
+        real, turn = (draw(op, shape, dtype.to_real()) for _ in range(2))
+        return torch.polar(real, 3 * turn) if "prod" in op else torch.complex(real, turn)
+    if op in ("any", "all"):
+        return ((torch.rand(shape) < 0.02) ^ (op == "all")).to(dtype)
     if dtype == torch.bool:
         return torch.rand(shape) < (0.99 if "prod" in op or "min" in op else 0.1)
     if not dtype.is_floating_point:
@@ -29,6 +41,10 @@ def draw(op, shape, dtype):
         x = torch.randint(limits.min, limits.max, shape, dtype=dtype)
         return x | 1 if "prod" in op else x
     x = torch.randn(shape, dtype=torch.float64)
+    if op == "nansum":
+        return x.where(x < 1, torch.nan).to(dtype)
+    if op.startswith("log"):
+        return (x * 10).to(dtype)
     if "prod" in op:
         return ((x * min(0.3, max(x.numel(), 1) ** -0.5)).exp() * torch.randn(shape).sign()).to(
             dtype

@@ -6,7 +6,14 @@ import warnings
 import numpy as np
 import torch
 
-from tests.inputs import SCANS, SPREADS
+from tests.inputs import SCANS, SELECTIONS, SPREADS
+from tests.inputs import stock as stock_function
+
+NUMPY_FORMS = {
+    "logcumsumexp": np.logaddexp.accumulate,
+    "logsumexp": np.logaddexp.reduce,
+    "vector_norm": np.linalg.norm,
+}
 
 
 def as_tuple(result):
@@ -40,9 +47,10 @@ def _one_dim(op, x, dim):
 
 def _extended(op, x, dim, correction):
     """The results in extended precision, each with the scale that its error is measured against."""
-    values = np.atleast_1d(x.double().numpy()).astype(np.longdouble)
+    wide = x.cdouble() if x.is_complex() else x.double()
+    values = np.atleast_1d(wide.numpy()).astype(np.clongdouble if x.is_complex() else np.longdouble)
     if op not in SPREADS:
-        fold = getattr(np, op)
+        fold = NUMPY_FORMS.get(op) or getattr(np, op)
         return [(fold(values, axis=dim), fold(np.abs(values), axis=dim))]
     spread = getattr(np, op[:3])(values, axis=dim, ddof=correction)
     mean = _extended("mean", x, dim, None) if op.endswith("mean") else []
@@ -50,6 +58,12 @@ def _extended(op, x, dim, correction):
 
 
 def _check_close(backend, op, actual, stock, right, scale, length):
+    if actual.is_complex():
+        # A complex factor rounds in both parts, so the modulus is the scale of each.
+        for part in ("real", "imag"):
+            parts = (getattr(value, part) for value in (actual, stock, right))
+            _check_close(backend, op, *parts, scale, 2 * length)
+        return
     kind = torch.finfo(actual.dtype)
     right, scale = (np.reshape(a, actual.shape) for a in (right, scale))
     rounded = torch.from_numpy(np.array(right, dtype=np.float64)).to(actual.dtype)
@@ -57,6 +71,8 @@ def _check_close(backend, op, actual, stock, right, scale, length):
     assert_equal(actual[~finite], rounded[~finite])
 
     # In units of the last place of the scale.
+    if op.startswith("log"):  # an error of eps in the sum is one of eps in its log
+        scale = np.maximum(scale, 1)
     unit = np.maximum(2 ** np.floor(np.log2(scale)), kind.tiny) * kind.eps
 
     def error(result):
@@ -87,16 +103,18 @@ def check(backend, op, x, dim, *, keepdim=None, dtype=None, correction=None):
 
         cast = x if dtype is None else x.to(dtype)
         flat, flat_dim = _one_dim(op, cast, dim)
-        stocks = as_tuple(getattr(torch, op)(flat, flat_dim, **options))[: 1 if whole else 2]
+        stocks = as_tuple(stock_function(op)(flat, dim=flat_dim, **options))[: 1 if whole else 2]
         shape = x.shape if op in SCANS else x.sum(dim, keepdim=bool(keepdim) and not whole).shape
         assert [(r.shape, r.dtype) for r in results] == [(shape, s.dtype) for s in stocks]
         assert all(result.is_contiguous() for result in results)
         stocks = [stock.reshape(shape) for stock in stocks]
 
-        if not results[0].is_floating_point() or "max" in op or "min" in op or x.numel() == 0:
+        inexact = results[0].is_floating_point() or results[0].is_complex()
+        if not inexact or op in (*SELECTIONS, "cummax", "cummin") or x.numel() == 0:
             assert_equal(results, stocks)
             return
         length = flat.shape[flat_dim] if flat.dim() else 1
+        flat = flat.to(results[0].dtype) if op == "logsumexp" else flat
         extended = _extended(op, flat, flat_dim, 1 if correction is None else correction)
         for result, stock, (right, scale) in zip(results, stocks, extended, strict=True):
             _check_close(backend, op, result, stock, right, scale, length)

@@ -4,7 +4,7 @@ import lanefold
 import pytest
 import torch
 
-from tests.inputs import OPS
+from tests.inputs import OPS, stock
 from tests.marks import on_cpu
 from tests.reference import as_tuple, assert_equal, assert_same_bits
 
@@ -19,17 +19,17 @@ def out_argument(tensors):
 @pytest.mark.parametrize("dim", [0, 2])
 def test_out_is_resized_or_written_through_its_strides(backend, op, dim):
     x = backend.put(torch.randn(12, 5, 32))
-    expected = as_tuple(getattr(lanefold, op)(x, dim))
+    expected = as_tuple(getattr(lanefold, op)(x, dim=dim))
 
     outs = [result.new_empty(0) for result in expected]
-    returned = getattr(lanefold, op)(x, dim, out=out_argument(outs))
+    returned = getattr(lanefold, op)(x, dim=dim, out=out_argument(outs))
     assert all(a is b for a, b in zip(as_tuple(returned), outs, strict=True))
     assert_same_bits(outs, expected)
 
     wide = [result.new_full((*result.shape, 3), 7) for result in expected]
-    getattr(lanefold, op)(x, dim, out=out_argument([w[..., 1] for w in wide]))
+    getattr(lanefold, op)(x, dim=dim, out=out_argument([w[..., 1] for w in wide]))
     assert_same_bits([w[..., 1] for w in wide], expected)
-    assert all((w[..., ::2] == 7).all() for w in wide)
+    assert all((w[..., ::2] == w.new_full((), 7)).all() for w in wide)
 
 
 def test_scan_in_place(backend):
@@ -81,6 +81,9 @@ BAD_CALLS = {
     "integer std": lambda t, new: t.std(new(3).long()),
     "argmax of bool": lambda t, new: t.argmax(new(3).bool()),
     "cumsum into bool": lambda t, new: t.cumsum(new(3), 0, dtype=torch.bool),
+    "integer logcumsumexp": lambda t, new: t.logcumsumexp(new(3).int(), 0),
+    "empty aminmax": lambda t, new: t.aminmax(new(0)),
+    "any into floats": lambda t, new: t.any(new(3), 0, out=new()),
     "complex amax": lambda t, new: t.amax(new(3).cfloat()),
     "out of another dtype": lambda t, new: t.sum(new(3), 0, dtype=torch.half, out=new()),
     "float indices": lambda t, new: t.argmax(new(3), 0, out=new()),
@@ -99,26 +102,26 @@ def test_raises_what_stock_raises_and_writes_nothing(backend, name):
         made.append(torch.full(shape, 3.0, device=backend.device))
         return made[-1]
 
-    with pytest.raises((RuntimeError, IndexError, TypeError)) as stock:
+    with pytest.raises((RuntimeError, IndexError, TypeError)) as raised:
         BAD_CALLS[name](torch, new)
-    with pytest.raises(stock.type):
+    with pytest.raises(raised.type):
         BAD_CALLS[name](lanefold, new)
-    with lanefold.enabled(), pytest.raises(stock.type) as swapped:
+    with lanefold.enabled(), pytest.raises(raised.type) as swapped:
         BAD_CALLS[name](torch, new)
-    assert str(swapped.value) == str(stock.value)
+    assert str(swapped.value) == str(raised.value)
     assert all((tensor == 3).all() for tensor in made)
 
 
 @pytest.mark.parametrize("op", WITH_OUT)
 def test_no_operator_writes_an_out_that_overlaps_itself(backend, op):
     x = backend.put(torch.randn(4, 3))
-    cells = [result.new_zeros(1) for result in as_tuple(getattr(torch, op)(x, 0))]
+    cells = [result.new_zeros(1) for result in as_tuple(stock(op)(x, dim=0))]
     outs = [
         cell.expand(getattr(torch, "cumsum" if "cum" in op else "sum")(x, 0).shape)
         for cell in cells
     ]
     with pytest.raises(RuntimeError, match="more than one element"):
-        getattr(lanefold, op)(x, 0, out=out_argument(outs))
+        getattr(lanefold, op)(x, dim=0, out=out_argument(outs))
     assert not any(cells)
 
 
@@ -128,6 +131,9 @@ def test_no_operator_writes_an_out_that_overlaps_itself(backend, op):
     [
         (lambda x: lanefold.sum(x.to(torch.uint16)), NotImplementedError, "dtype UInt16"),
         (lambda x: lanefold.sum(x.view([1] * 64 + [3])), RuntimeError, "up to 64 dims"),
+        (lambda x: lanefold.vector_norm(x[:0], -1), RuntimeError, "norm of no elements"),
+        (lambda x: lanefold.aminmax(x, out=(x[0], x[0])), ValueError, "must not overlap"),
+        (lambda x: lanefold.vector_norm(x, dtype=torch.half), RuntimeError, "narrowed"),
         (lambda x: lanefold.max(x, x), TypeError, "torch.maximum"),
         (lambda x: lanefold.cummax(x, 0, out=x), TypeError, "two tensors"),
         (lambda x: lanefold.var(x, 0, True, correction=0), TypeError, "not both"),

@@ -124,3 +124,14 @@ def test_every_device_from_a_fresh_thread(backend):
     with ThreadPoolExecutor(len(inputs)) as pool:
         totals = list(pool.map(lanefold.sum, inputs))
     assert [(t.device, t.item()) for t in totals] == [(x.device, backend.long) for x in inputs]
+
+
+@on_cuda
+def test_backward_runs_on_autograds_thread_and_the_forward_stream(backend):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side), lanefold.enabled():
+        x = torch.ones(backend.long, device="cuda", requires_grad=True)
+        (lanefold.cumprod(x, 0).sum() + x.cumsum(0).sum()).backward()
+    side.synchronize()
+    assert_equal(x.grad, 2 * torch.arange(backend.long, 0, -1.0))
+    assert lanefold.stats()["cumsum"].served == 2

@@ -21,7 +21,7 @@ LARGE = [
     *(
         case
         for case in cases.sweep(256 << 20, torch.bfloat16)
-        if "min" not in case.op and "std" not in case.op
+        if not re.search("min|std|all|nan", case.op)
     ),
     *(
         case
@@ -103,6 +103,8 @@ def test_other_architectures(case, architecture):
         cases.Case("wide", "argmin", (3, 2**30 + 16), torch.uint8, (1,)),
         cases.Case("strided", "cumprod", (512, 4001), torch.float64, (1,), layout="sliced"),
         cases.Case("cast", "mean", (9, 999, 7, 7), torch.int16, (0, 2, 3), out_dtype=torch.half),
+        cases.Case("complex", "cumprod", (3, 50001), torch.complex128, (1,)),
+        cases.Case("complex", "prod", (5000, 64), torch.complex64, (0,)),
         cases.Case("tiny", "cumsum", (1,), torch.bool, (0,)),
     ],
     ids=name,

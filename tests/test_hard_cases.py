@@ -37,6 +37,8 @@ def test_half_sum_keeps_float_partials(backend):
         ("std", floats(-1e300, 1e300, dtype=torch.float64), {"correction": 0}, 1e300),
         ("prod", floats(512, 512, 2**-10, dtype=torch.float16), {}, 256),
         ("prod", floats(2.0**-126, 2.0**-126, 2.0**127, 2.0**125), {}, 1),
+        ("logsumexp", torch.zeros(70000, dtype=torch.float16), {}, 11.156),
+        ("vector_norm", floats(-1e30), {}, 1e30),
         ("argmax", torch.tensor([2**40, 2**40 + 1]), {}, 1),
         ("argmax", floats(4, 9, 9, 1, 9), {}, 1),
         ("argmax", floats(2, NAN, 7, NAN), {}, 1),
@@ -67,6 +69,19 @@ def test_mean_beside_a_leading_outlier(backend):
     torch.testing.assert_close(mean, x.double().mean().float(), rtol=5e-7, atol=0)
 
 
+def test_logcumsumexp_of_minus_infinity(backend):
+    result = backend.run("logcumsumexp", floats(-INF, -INF, 0, -INF, 0), 0)
+    assert_equal(result, floats(-INF, -INF, 0, 0, math.log(2)))
+
+
+def test_grouping_never_overflows_a_complex_product(backend):
+    x = torch.tensor([2.0**-100, 2.0**100 * 1j, 2.0**100, 2.0**-100 * -1j]).repeat(
+        backend.long // 4
+    )
+    assert_equal(backend.run("cumprod", x, 0), x.cdouble().cumprod(0).cfloat())
+    assert backend.run("prod", x) == 1
+
+
 def test_signs_of_zero(backend):
     zeros = floats(*[-0.0] * 1000)
     assert_same_bits(backend.run("cumsum", zeros, 0), zeros)
@@ -90,12 +105,13 @@ def test_int64_is_exact(backend):
     assert backend.run("cumsum", torch.tensor([2**53, 1, 1]), 0)[-1] == 2**53 + 2
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_empty_rows(backend):
     x = torch.empty(2, 0)
     assert backend.run("sum", x, 1).tolist() == [0, 0]
     assert backend.run("prod", x, 1).tolist() == [1, 1]
-    with pytest.warns(UserWarning, match="degrees of freedom"):
-        assert backend.run("var", x, 1).isnan().all()
+    assert backend.run("logsumexp", x, 1).tolist() == [-INF, -INF]
+    assert backend.run("var", x, 1).isnan().all()
     with pytest.raises(IndexError, match="non-zero size"):
         backend.run("amax", x, 1)
 

@@ -35,6 +35,39 @@ def test_distilgpt2_samples_the_same_tokens(backend):
     assert not any(stats.handed_back for stats in lanefold.stats().values())
 
 
+def _detr(device):
+    from transformers import DetrForObjectDetection
+
+    model = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").to(device)
+    pixels = torch.randn(1, 3, 96, 128, device=device)
+    return lambda: model(pixel_values=pixels).pred_boxes, "cumsum"
+
+
+def _t5(device):
+    from transformers import T5ForConditionalGeneration
+
+    model = T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").to(device)
+    tokens = torch.randint(1000, (2, 12), device=device)
+    return lambda: model(input_ids=tokens, decoder_input_ids=tokens, use_cache=False).logits, "mean"
+
+
+@on_hardware
+@pytest.mark.download
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [_detr, _t5], ids=["detr", "t5"])
+@torch.no_grad()
+def test_same_outputs_eager_and_compiled(backend, load):
+    forward, op = load(backend.device)
+    stock = forward()
+    with lanefold.enabled():
+        eager = forward()
+        assert lanefold.stats()[op].served > 0
+        compiled = torch.compile(forward)()
+    assert not any(stats.handed_back for stats in lanefold.stats().values())
+    for result in (eager, compiled):
+        assert (result - stock).abs().max() <= 1e-4 * stock.abs().max()
+
+
 def test_a_training_step_has_the_same_gradients(backend):
     stock = sample_and_train.Model(vocabulary=50, width=16).to(backend.device)
     swapped = copy.deepcopy(stock)

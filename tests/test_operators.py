@@ -1,12 +1,14 @@
 """Every operator, dtype and layout, against stock torch and extended precision."""
 
-import itertools
 import random
 
+import lanefold
+import numpy as np
 import pytest
 import torch
 
 from tests.inputs import (
+    COMPLEXES,
     DTYPES,
     FLOATS,
     LAYOUTS,
@@ -24,13 +26,19 @@ from tests.marks import on_emulators
 from tests.reference import assert_equal, check
 
 
+def pairs_of(op, dtype, layout):
+    """Operators that differ only in a comparison or a root meet a layout as one."""
+    twin = op.replace("min", "max").replace("std", "var").replace("all", "any")
+    return {(op, dtype), (dtype, layout), (twin, layout)}
+
+
 def pairwise(combinations):
     """A seeded subset in which every two values that can meet do."""
     left = random.Random(0).sample(combinations, len(combinations))
     covered, chosen = set(), []
     for least in (3, 2, 1):
         for combination in left:
-            pairs = set(itertools.combinations(combination, 2)) - covered
+            pairs = pairs_of(*combination) - covered
             if len(pairs) >= least:
                 covered |= pairs
                 chosen.append(combination)
@@ -43,7 +51,7 @@ def pytest_generate_tests(metafunc):
     combinations = [
         (op, dtype, layout)
         for op in OPS
-        for dtype in DTYPES
+        for dtype in DTYPES + COMPLEXES
         for layout in [*LAYOUTS, *([] if op in SCANS else SEVERAL_DIMS)]
         if accepts(op, dtype)
     ]
@@ -62,7 +70,7 @@ def test_combination(backend, combination):
 @pytest.mark.parametrize(("number", "layout"), list(enumerate(LAYOUTS)))
 def test_tiles_of_full_size(backend, number, layout):
     with backend.context(shrunk=False, seed=number):
-        for op in (SCANS[number % 4], REDUCTIONS[number % len(REDUCTIONS)]):
+        for op in (SCANS[number % len(SCANS)], REDUCTIONS[number % len(REDUCTIONS)]):
             dtypes = [dtype for dtype in DTYPES if accepts(op, dtype) and backend.has(dtype)]
             check(backend, op, *lay_out(layout, op, dtypes[-1 - number % len(dtypes)], 60_000))
 
@@ -112,8 +120,10 @@ def test_unbiased_is_positional_as_in_torch(backend):
 
 
 def test_no_degrees_of_freedom_warns(backend):
-    with pytest.warns(UserWarning, match="degrees of freedom"):
-        result = backend.run("var", torch.tensor([[1.0, 1.0], [1.0, 2.0]]), 1, correction=2)
+    x = backend.put(torch.tensor([[1.0, 1.0], [1.0, 2.0]]))
+    with lanefold.enabled(), pytest.warns(UserWarning, match="degrees of freedom"):
+        result = x.var(1, correction=2)
+    assert lanefold.stats()["var"].served == 1
     assert_equal(result, torch.tensor([torch.nan, torch.inf]))
 
 
@@ -142,3 +152,59 @@ def test_sixty_four_dims(backend):
     expected = x.double().sum([7, 23, 63]).float()
     torch.testing.assert_close(backend.run("sum", x, [7, 23, 63]), expected)
     assert_equal(backend.run("cummax", x, 31), x.cummax(31))
+
+
+@pytest.mark.parametrize("op", TAKE_DTYPE)
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (torch.int16, torch.complex64),
+        (torch.float32, torch.complex64),
+        (torch.complex128, torch.complex64),
+        (torch.complex64, torch.complex128),
+    ],
+    ids=str,
+)
+def test_casts_to_complex(backend, op, source, target):
+    check(
+        backend,
+        op,
+        (draw(op, (40, 6), torch.complex128) * 3).to(source)
+        if source.is_complex
+        else torch.randint(-3, 4, (40, 6)).to(source),
+        1,
+        dtype=target,
+    )
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 3, 0.9, -2.5, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
+def test_orders_of_norm(backend, order, dtype):
+    x = torch.randn(131, 70, dtype=dtype) * torch.logspace(-9, 9, 131)[:, None]
+    x[:4, 5] = torch.tensor([0, torch.inf, torch.nan, -0.0])
+    x[4] = 0
+    wide = np.abs(x.numpy().astype(np.clongdouble))
+    for dim in (0, 1):
+        with np.errstate(divide="ignore"):
+            right = torch.from_numpy(np.linalg.norm(wide, order, dim).astype(np.float64))
+        # 1 / order is rounded, as in stock, and that costs a unit for each factor of e.
+        units = 4 + (0 if order in (0, 1, 2, torch.inf, -torch.inf) else 21)
+        result = backend.run("vector_norm", x, order, dim).double()
+        torch.testing.assert_close(
+            result, right, rtol=units * torch.finfo(dtype).eps, atol=0, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("op", ["logcumsumexp", "logsumexp"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("slope", [-1000, -3, 1e-3, 3, 1000])
+def test_log_sums_of_ramps(backend, op, dtype, slope):
+    x = torch.arange(700, dtype=dtype) * slope + torch.tensor([[0], [-1e4], [1e30]], dtype=dtype)
+    check(backend, op, x, 1)
+    check(backend, op, x.t().contiguous(), 0)
+
+
+def test_any_and_all_fold_nothing_for_an_empty_list(backend):
+    x = torch.tensor([[0.0, 2], [torch.nan, -0.0]])
+    assert_equal(backend.run("any", x, ()), x.any(()))
+    assert_equal(backend.run("all", x, ()), x.all(()))

@@ -5,13 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.inputs import DTYPES, OPS, SCANS, accepts, draw
+from tests.inputs import COMPLEXES, DTYPES, OPS, SCANS, accepts, draw
 from tests.reference import check
 
 
 @st.composite
 def calls(draw_from, backend, op):
-    dtype = draw_from(st.sampled_from([d for d in DTYPES if accepts(op, d) and backend.has(d)]))
+    dtype = draw_from(
+        st.sampled_from([d for d in DTYPES + COMPLEXES if accepts(op, d) and backend.has(d)])
+    )
     sizes = draw_from(st.lists(st.integers(1, 6), min_size=1, max_size=4))
     rank = len(sizes)
     sizes[draw_from(st.integers(0, rank - 1))] = draw_from(st.integers(1, 300))

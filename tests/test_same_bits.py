@@ -7,7 +7,7 @@ from tests.inputs import FLOATS, LAYOUTS, SEVERAL_DIMS, draw, lay_out
 from tests.marks import on_cpu, on_emulators
 from tests.reference import as_tuple, assert_same_bits
 
-ROUNDING = ["cumsum", "cumprod", "sum", "prod", "var_mean"]
+ROUNDING = ["cumsum", "cumprod", "sum", "prod", "var_mean", "logcumsumexp", "logsumexp"]
 
 
 def line_shapes(long):
@@ -21,6 +21,8 @@ def line_shapes(long):
         ((long // 16 * 16,), 0),
         ((5, 3), 0),
         ((long // 2, 2), 0),
+        ((long // 4, 4), 0),
+        ((40, 2), 0),
         ((long // 40, 96), 0),
         ((long // 100, 3, 20), (0, 2)),
         ((4, 2, 3), (0, 2)),
@@ -31,7 +33,7 @@ def line_shapes(long):
 @pytest.mark.parametrize("number", range(len(line_shapes(0))))
 def test_alone_as_in_any_batch_and_at_any_address(backend, op, number):
     shape, dim = line_shapes(backend.long)[number]
-    if op.startswith("cum"):
+    if "cum" in op:
         dim = 0
     batch_dim = dim + 1 if isinstance(dim, int) else [d + 1 for d in dim]
     size = 3 if shape[0] > 1000 or backend.emulated else 700
@@ -49,7 +51,7 @@ def test_alone_as_in_any_batch_and_at_any_address(backend, op, number):
 @pytest.mark.parametrize("layout", [*LAYOUTS, *SEVERAL_DIMS])
 def test_with_any_number_of_threads(backend, op, layout):
     x, dim = lay_out(layout, op, FLOATS[2 + len(layout) % 2], backend.long)
-    if op.startswith("cum") and not isinstance(dim, int):
+    if "cum" in op and not isinstance(dim, int):
         dim = 0
     torch.set_num_threads(1)
     expected = backend.run(op, x, dim)
@@ -67,7 +69,7 @@ def test_sum_of_69990_values(backend):
 
 
 @on_emulators
-@pytest.mark.parametrize("op", ["cumsum", "cumprod", "cummax"])
+@pytest.mark.parametrize("op", ["cumsum", "cumprod", "cummax", "logcumsumexp"])
 @pytest.mark.parametrize("shape", [(16, 5000), (16, 2600, 2), (1, 700, 128)])
 def test_under_every_schedule(backend, op, shape):
     x = draw(op, shape, torch.float32)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from lanefold import OpStats
 
-from tests.inputs import OPS, SCANS
+from tests.inputs import OPS, SCANS, stock
 from tests.reference import as_tuple, assert_equal, assert_same_bits
 
 
@@ -21,16 +21,17 @@ def is_serving():
 @pytest.mark.parametrize("op", OPS)
 def test_every_form_is_served(backend, op):
     x = backend.put(torch.randn(12, 5, 32))
-    function, ours = getattr(torch, op), getattr(lanefold, op)
-    expected = ours(x, 2)
-    forms = [(lambda: function(x, 2), expected)]
+    function, ours = stock(op), getattr(lanefold, op)
+    expected = ours(x, dim=2)
+    forms = [(lambda: function(x, dim=2), expected)]
     if not op.endswith("_mean"):
         outs = tuple(result.new_empty(0) for result in as_tuple(expected))
-        forms.append((lambda: getattr(x, op)(dim=-1), expected))
-        forms.append((lambda: function(x, 2, out=outs if len(outs) > 1 else outs[0]), expected))
+        method = getattr(x, "norm" if op == "vector_norm" else op)
+        forms.append((lambda: method(dim=-1), expected))
+        forms.append((lambda: function(x, dim=2, out=outs if len(outs) > 1 else outs[0]), expected))
     if op in ("cumsum", "cumprod"):
         forms.append((lambda: getattr(x.clone(), op + "_")(2), expected))
-    if op not in SCANS:
+    if op not in (*SCANS, "logsumexp"):
         forms.append((lambda: function(x), ours(x)))
 
     with lanefold.enabled():
@@ -136,3 +137,29 @@ assert torch._C._dispatch_dump("aten::cumsum") != before
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_conjugated_views(backend):
+    x = backend.put(torch.tensor([1 + 2j, 3 - 1j])).conj()
+    with lanefold.enabled():
+        assert x.cumprod(0).tolist() == [1 - 2j, 5 - 5j]
+        assert x.imag.sum() == -1
+    assert lanefold.stats() == {"cumprod": OpStats(served=1), "sum": OpStats(served=1)}
+
+
+def test_the_environment_turns_it_off(monkeypatch):
+    monkeypatch.setenv("LANEFOLD_DISABLE", "1")
+    lanefold.enable()
+    assert not is_serving()
+
+
+def test_served_calls_show_in_a_profile():
+    with (
+        lanefold.enabled(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        torch.ones(4).cumsum(0)
+        lanefold.var(torch.ones(4))
+    assert {"aten::cumsum", "lanefold::cumsum", "lanefold::var"} <= {
+        e.name for e in profile.events()
+    }

@@ -18,7 +18,7 @@ struct Plane {
 enum Layout : u8 {
   kRows,     // a block's rows are lines, and its width runs along the axis
   kColumns,  // the other way round
-  // Scans only: so few columns, with no gap between rows, that a vector holds several positions.
+  // So few columns, with no gap between rows, that a vector holds several positions.
   kTwoColumns,
   kThreeColumns,
   kFourColumns,
@@ -31,7 +31,8 @@ struct Block {
   i64 layers;
   i64 rows;
   i64 width;
-  i64 position;  // along the axis, of the first element
+  i64 position;      // along the axis, of the first element
+  double parameter;  // see `Finish`
 };
 
 // A state holds `lanes` lines side by side. Row scans alone have one state for each line.
@@ -51,10 +52,10 @@ struct Kernels {
   void (*scan[kLayouts])(const Block& block, void* states, const void* carries);
 
   // Writes `width` results for each layer.
-  void (*finish)(const Block& block, const void* states, double divisor, bool root);
+  void (*finish)(const Block& block, const void* states, bool root);
 };
 
-// Casts adjacent elements as torch does.
+// Casts adjacent elements as torch does. A pair is cast only to a pair or to bool.
 using Converter = void (*)(const std::byte* from, std::byte* to, i64 count);
 
 struct InstructionSet {

@@ -49,7 +49,8 @@ Partition::Partition(const plan::Problem& problem)
     : problem(problem), kernels(choose_kernels(problem)), length(problem.length()) {
   const i64 least =
       std::max({kChunkElements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
-  chunk = kernels.laws & kSerial ? length : round_up(least, kWholeRuns);
+  const bool serial = (kernels.laws & kSerial) && plan::job_of(problem.fold) == Job::kScan;
+  chunk = serial ? length : round_up(least, kWholeRuns);
   chunks = ceil_div(length, chunk);
   choose_across();
   choose_staging();
@@ -70,7 +71,7 @@ void Partition::choose_across() {
   layout = problem.columns ? kColumns : kRows;
   if (problem.columns && across.size <= 4 && length * kept.back().size >= kSmallBlock) {
     const auto narrow = static_cast<Layout>(kColumns + across.size - 1);
-    if (kernels.scan[narrow] != nullptr) layout = narrow;
+    if (kernels.fold[narrow] != nullptr && problem.axis.rank() == 1) layout = narrow;
   }
   for (const plan::Dim& dim : kept) {
     if (&dim != chosen) outer.push_back(dim);
@@ -83,7 +84,8 @@ void Partition::choose_staging() {
     const bool along_axis = !problem.columns && (scan || operand == kInput);
     const plan::Dim& width = along_axis ? problem.axis.back() : across;
     const bool gaps = (width.size > 1 && width.stride[operand] != 1) ||
-                      (layout > kColumns && problem.axis.back().stride[operand] != across.size);
+                      (layout > kColumns && (scan || operand == kInput) &&
+                       problem.axis.back().stride[operand] != across.size);
     staged[operand] = problem.data[operand] != nullptr &&
                       (gaps || problem.dtype[operand] != kernels.dtype[operand]);
   }

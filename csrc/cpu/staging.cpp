@@ -33,7 +33,8 @@ void copy_window(Window to, Window from, i64 rows, i64 width, int bytes) {
     case 1: return copy_elements<1>(to, from, rows, width);
     case 2: return copy_elements<2>(to, from, rows, width);
     case 4: return copy_elements<4>(to, from, rows, width);
-    default: return copy_elements<8>(to, from, rows, width);
+    case 8: return copy_elements<8>(to, from, rows, width);
+    default: return copy_elements<16>(to, from, rows, width);
   }
 }
 

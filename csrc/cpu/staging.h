@@ -10,7 +10,7 @@ namespace lanefold::cpu {
 inline constexpr i64 kStagedElements = 2048;
 
 struct Buffer {
-  alignas(64) std::byte bytes[kStagedElements * sizeof(double)];
+  alignas(64) std::byte bytes[kStagedElements * sizeof(Pair<double>)];
 };
 
 // Part of a tensor, with strides in elements.

@@ -25,6 +25,7 @@ i64 Walker::read(Block& block, const Group& group, i64 begin, i64 end) {
     count = std::min(count, run - begin % run);
   }
   block.position = begin;
+  block.parameter = problem_.parameter;
   block.layers = group.layers;
   block.rows = problem_.columns ? count : group.lines;
   block.width = problem_.columns ? group.lines : count;
@@ -134,8 +135,8 @@ void Walker::finish(const Group& group, const void* states) {
   for (const Operand result : {kFirst, kSecond}) {
     targets[result] = {window(result, group, 0).data, 0, partition_.across.stride[result]};
   }
-  Block block{{}, group.layers, 1, group.lines, 0};
-  deliver(block, targets, [&] { kernels_.finish(block, states, problem_.divisor, problem_.root); });
+  Block block{{}, group.layers, 1, group.lines, 0, problem_.parameter};
+  deliver(block, targets, [&] { kernels_.finish(block, states, problem_.root); });
 }
 
 }  // namespace lanefold::cpu

@@ -52,8 +52,8 @@ struct Geometry {
   Divisor slab;
   i64 phase[kOperands];
 
-  // See `Finish`. The divisor comes as the bits of a Value.
-  i64 divisor;
+  // See `Finish`. The parameter comes as the bits of a Value.
+  i64 parameter;
   i64 root;
 };
 

@@ -99,15 +99,35 @@ struct Pack {
   }
 };
 
-// Element k of an input pack, cast to the call's dtype and then to the monoid's.
+// Element k of a pack, cast to Element and then to Value.
+template <class Element, class Value, class T, int N>
+LF_FN Value element_of(Pack<T, N> pack, int k) {
+  const Held<T> x = Codec<T>::decode(Pack<T, N>::get(pack, k));
+  if (Same<T, Element>::kValue) return static_cast<Value>(x);
+  return static_cast<Value>(Codec<Element>::decode(Codec<Element>::encode(x)));
+}
+template <class Element, class Value, class T, int N>
+LF_FN Pair<Part<Value>> parts_of(Pack<Pair<T>, N> pack, int k) {
+  const Pack<T, 2 * N> parts{pack.words};
+  return {element_of<Part<Element>, Part<Value>>(parts, 2 * k),
+          element_of<Part<Element>, Part<Value>>(parts, 2 * k + 1)};
+}
+
+// The one number that a pair is cast to is a truth value.
+template <class V>
+LF_FN Pair<V> as_value(Pair<V> parts, Pair<V> /*type*/) {
+  return parts;
+}
+LF_FN i32 as_value(Pair<i32> truths, i32 /*type*/) { return truths.x | truths.y; }
+
+template <class Element, class Value, class T, int N>
+LF_FN Value element_of(Pack<Pair<T>, N> pack, int k) {
+  return as_value(parts_of<Element, Value>(pack, k), Value{});
+}
+
 template <class C, int N>
 LF_FN typename C::Monoid::Value value_of(Pack<typename C::Input, N> pack, int k) {
-  using Input = typename C::Input;
-  using Element = typename C::Element;
-  using Value = typename C::Monoid::Value;
-  const Held<Input> x = Codec<Input>::decode(Pack<Input, N>::get(pack, k));
-  if (Same<Input, Element>::kValue) return static_cast<Value>(x);
-  return static_cast<Value>(Codec<Element>::decode(Codec<Element>::encode(x)));
+  return element_of<typename C::Element, typename C::Monoid::Value>(pack, k);
 }
 
 template <class T, int N, class X>
@@ -116,6 +136,10 @@ LF_FN void store_values(LF_GLOBAL T* to, Array<X, N> values) {
   LF_UNROLL
   for (int k = 0; k < N; ++k) pack = Pack<T, N>::set(pack, k, Codec<T>::encode(values.at[k]));
   Pack<T, N>::store(to, pack);
+}
+template <class T, int N, class X>
+LF_FN void store_values(LF_GLOBAL Pair<T>* to, Array<Pair<X>, N> values) {
+  store_values(reinterpret_cast<LF_GLOBAL T*>(to), bit_cast<Array<X, 2 * N>>(values));
 }
 
 }  // namespace lanefold

@@ -49,6 +49,10 @@ struct Reduction {
     return packs;
   }
 
+  static LF_FN Part<Value> parameter(LF_CONSTANT Args<C>& args) {
+    return bit_cast<Part<Value>>(static_cast<Bits<Value>>(args.geometry.parameter));
+  }
+
   static LF_FN int packs_before(Index end, Index position, int step) {
     return static_cast<int>((end - position + step - 1) / step);
   }
@@ -64,8 +68,7 @@ struct Reduction {
         parts[(line + k) * args.geometry.parts.value + part] = totals.at[k];
       return;
     }
-    const Finish<Value> how{bit_cast<Value>(static_cast<Bits<Value>>(args.geometry.divisor)),
-                            args.geometry.root != 0};
+    const Finish<Value> how{parameter(args), args.geometry.root != 0};
     using Finished = decltype(M::finish(State{}, how));
     Array<typename Finished::First, N> first;
     Array<typename Finished::Second, N> second;
@@ -117,6 +120,7 @@ struct ReduceRows {
       run.position[k] = position + k / kPack * kStep + k % kPack;
     }
     run.count = count * kPack;
+    run.parameter = R::parameter(args);
     return RunFolder<M>::fold(run);
   }
 
@@ -167,6 +171,7 @@ struct ReduceColumns {
         run.position[k] = position + k * C::kTeam;
       }
       run.count = count;
+      run.parameter = R::parameter(args);
       totals.at[column] = M::combine(totals.at[column], RunFolder<M>::fold(run));
     }
   }
@@ -214,15 +219,18 @@ struct ReduceTiles {
     typename Team::Shared team;
   };
 
-  static LF_FN State fold_run(LF_SHARED const Shared& shared, Tile<C> tile, u32 line, u32 first) {
+  static LF_FN State fold_run(LF_CONSTANT Args<C>& args, LF_SHARED const Shared& shared,
+                              Tile<C> tile, u32 line, u32 first) {
     const int count = static_cast<int>(tile.positions) - static_cast<int>(first);
     Run<typename M::Value, Index, C::kItems> run;
     LF_UNROLL
     for (int k = 0; k < C::kItems; ++k) {
-      run.value[k] = k < count ? shared.values[Tile<C>::slot(line, first) + k] : M::padding();
+      run.value[k] = M::padding();
+      if (k < count) run.value[k] = shared.values[Tile<C>::slot(line, first) + k];
       run.position[k] = tile.position + static_cast<Index>(first) + k;
     }
     run.count = smaller(larger(count, 0), C::kItems);
+    run.parameter = R::parameter(args);
     return RunFolder<M>::fold(run);
   }
 
@@ -237,13 +245,13 @@ struct ReduceTiles {
       block_barrier();
       const Index next = tile.position + Index{Tile<C>::kSpan};
       if (C::kRounds > 1 || next >= share.end) break;
-      earlier = M::combine(earlier, fold_run(shared, tile, Tile<C>::line_of(tid, 0), first));
+      earlier = M::combine(earlier, fold_run(args, shared, tile, Tile<C>::line_of(tid, 0), first));
       tile = Tile<C>::at(args.geometry, share.group, next);
       block_barrier();
     }
     for (u32 round = 0; round < C::kRounds; ++round) {
       const u32 line = Tile<C>::line_of(tid, round);
-      const State own = M::combine(earlier, fold_run(shared, tile, line, first));
+      const State own = M::combine(earlier, fold_run(args, shared, tile, line, first));
       const Array<State, 1> totals{{Team::reduce(own, shared.team, tid)}};
       if (line < tile.lines && Team::leads(tid)) {
         R::deliver(buffers, args, tile.line + static_cast<Index>(line), share.part, totals);

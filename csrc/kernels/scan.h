@@ -20,7 +20,8 @@ struct Scan {
 
   struct Shared {
     typename M::Value values[Tile<C>::kSlots];  // the elements, then the first results
-    Index second[kTwoResults ? Tile<C>::kSlots : 1];
+    typename decltype(M::finish(
+        State{}, Finish<typename M::Value>{}))::Second second[kTwoResults ? Tile<C>::kSlots : 1];
     typename Team::Shared team;
     Path path[kLooksBack && C::kTeam > kWarpSize ? Tile<C>::kTeams : 1];
     u32 ticket;
@@ -96,7 +97,7 @@ struct Scan {
       state = M::combine(state, M::lift(shared.values[slot + k], position + k));
       const auto results = M::finish(Left::apply(left, state), Finish<typename M::Value>{});
       shared.values[slot + k] = results.first;
-      if (kTwoResults) shared.second[slot + k] = static_cast<Index>(results.second);
+      if (kTwoResults) shared.second[slot + k] = results.second;
     }
   }
 

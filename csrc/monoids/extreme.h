@@ -42,6 +42,42 @@ struct Extreme {
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s, s}; }
 };
 
+// The least and the greatest.
+template <class V, class I>
+struct Extremes {
+  using Value = V;
+  using Index = I;
+  using State = Pair<V>;
+  using Min = Extreme<V, I, Least<V>>;
+  using Max = Extreme<V, I, Greatest<V>>;
+  LF_CONST int kLaws = kCommutative;
+
+  static LF_FN State identity() { return {Min::identity(), Max::identity()}; }
+  // No value suits both, so `RunFolder` goes by the count.
+  static LF_FN V padding() { return V{}; }
+  static LF_FN State lift(V x, I /*position*/) { return {x, x}; }
+  static LF_FN State combine(State a, State b) {
+    return {Min::combine(a.x, b.x), Max::combine(a.y, b.y)};
+  }
+  static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s.x, s.y}; }
+};
+
+template <class V, class I>
+struct RunFolder<Extremes<V, I>> {
+  using M = Extremes<V, I>;
+
+  template <int N>
+  static LF_FN Pair<V> fold(Run<V, I, N> run) {
+    Array<Pair<V>, N> states;
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) {
+      states.at[k] = {run.count > k ? run.value[k] : M::Min::identity(),
+                      run.count > k ? run.value[k] : M::Max::identity()};
+    }
+    return Tree<M, N>::fold(states);
+  }
+};
+
 template <class V, class I>
 struct Candidate {
   V value;

@@ -8,6 +8,8 @@
 //   finish(state, how)    the results
 //   padding()             for reductions: an element that changes no result when appended
 //   absorbs(state, x)     optional: a quick test that appending x changes nothing
+//   regroupable<N>(x)     optional: where this is false, the CPU scans one element at a time
+//   weighable, weight     optional: a way to scan by plain sums; see logsum.h
 #pragma once
 
 #include "monoids/vocabulary.h"
@@ -21,7 +23,7 @@ enum Law : int {
   kExact = 2,
   // A scan must not step down, so it applies each level's carry on its own, inside out.
   kMonotone = 4,
-  // Elements may be grouped only where `regroupable` says so, and the axis is never split.
+  // A scan on the CPU never splits the axis.
   kSerial = 8,
   // The state holds a position.
   kIndexed = 16,
@@ -32,7 +34,8 @@ enum Law : int {
 // What a call adds to its monoid's last step.
 template <class V>
 struct Finish {
-  V divisor;  // the count for a mean, the degrees of freedom for a variance, else 1
+  // The count for a mean, the degrees of freedom for a variance, the order for a norm, else 1.
+  Part<V> parameter;
   bool root;  // a standard deviation, not a variance
 };
 
@@ -67,6 +70,7 @@ struct Run {
   V value[N];
   I position[N];
   I count;
+  Part<V> parameter;  // see `Finish`
 };
 
 // The state of a run. A monoid specialises this where it knows a cheaper way.

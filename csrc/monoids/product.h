@@ -2,22 +2,26 @@
 #pragma once
 
 #include "monoids/monoid.h"
+#include "monoids/twofold.h"
 
 namespace lanefold {
 
-// Integers are multiplied unsigned, so that they wrap.
-template <class V, class I>
+// Integers are multiplied unsigned, so that they wrap. F is as for `Digits`.
+template <class V, class I, class F = V>
 struct Product {
   using Value = V;
   using Index = I;
-  using State = V;
+  using State = F;
+  using D = Digits<V, F>;
   LF_CONST int kLaws = Number<V>::kFloating ? kSerial : kCommutative | kExact;
 
-  static LF_FN State identity() { return splat<V>(1); }
-  static LF_FN V padding() { return identity(); }
-  static LF_FN State lift(V x, I /*position*/) { return x; }
+  static LF_FN State identity() { return D::of(padding()); }
+  static LF_FN V padding() { return splat<V>(1); }
+  static LF_FN State lift(V x, I /*position*/) { return D::of(x); }
   static LF_FN State combine(State a, State b) { return a * b; }
-  static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s, s}; }
+  static LF_FN Results<V> finish(State s, Finish<V> /*how*/) {
+    return {D::rounded(s), D::rounded(s)};
+  }
 
   // Whether a product of N factors like x is sure to be zero or a normal number.
   template <int N>
@@ -28,49 +32,53 @@ struct Product {
   }
 };
 
+// x times 2^exponent. For x near 1, two steps span the whole range and only the second can round.
+template <class V, class I>
+LF_FN V scaled(V x, I exponent) {
+  const I limit = splat<I>(2 * (Number<V>::kBias - 1));
+  const Bits<V> power = convert<Bits<V>>(smaller(larger(exponent, -limit), limit));
+  return x * power_of_two<V>(power >> 1) * power_of_two<V>(power - (power >> 1));
+}
+
 // A floating product as fraction x 2^exponent, whose range has no end. `kWidened` says that the
 // elements were floats and V is double, so that four of them multiply safely as they are.
-template <class V, class I, bool kWidened>
+template <class V, class I, bool kWidened, class F = V>
 struct ScaledProduct {
   using Value = V;
   using Index = I;
+  using D = Digits<V, F>;
   struct State {
-    V fraction;
+    F fraction;
     I exponent;
   };
   LF_CONST int kLaws = kCommutative | kScaled;
 
   // Scaling by a power of two is exact, and leaves zero, infinity and NaN as they are.
-  static LF_FN State normalised(V x, I exponent) {
-    const V unit = nearest_unit(binade(x));
-    const Bits<V> biased = bit_cast<Bits<V>>(unit) >> Number<V>::kFractionBits;
-    return {x * reciprocal_of_unit(unit), exponent + convert<I>(biased - Number<V>::kBias)};
+  static LF_FN State normalised(F x, I exponent) {
+    const V unit = nearest_unit(binade(D::leading(x)));
+    return {x * reciprocal_of_unit(unit), exponent + convert<I>(exponent_of(unit))};
   }
 
-  static LF_FN State identity() { return {splat<V>(1), I{}}; }
+  static LF_FN State identity() { return {D::of(padding()), I{}}; }
   static LF_FN V padding() { return splat<V>(1); }
   static LF_FN State lift(V x, I /*position*/) {
-    if (kWidened) return {x, I{}};
-    return normalised(x, I{});
+    if (kWidened) return {D::of(x), I{}};
+    return normalised(D::of(x), I{});
   }
   static LF_FN State combine(State a, State b) {
     return normalised(a.fraction * b.fraction, a.exponent + b.exponent);
   }
 
-  // Two steps span the whole range, and only the second can round.
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) {
-    const I limit = splat<I>(2 * (Number<V>::kBias - 1));
-    const Bits<V> exponent = convert<Bits<V>>(smaller(larger(s.exponent, -limit), limit));
-    const Bits<V> step = exponent >> 1;
-    const V result = s.fraction * power_of_two<V>(step) * power_of_two<V>(exponent - step);
+    const V result = scaled(D::rounded(s.fraction), s.exponent);
     return {result, result};
   }
 };
 
 // Four lifted fractions multiply without leaving the normal range, subnormal elements included.
-template <class V, class I, bool kWidened>
-struct RunFolder<ScaledProduct<V, I, kWidened>> {
-  using M = ScaledProduct<V, I, kWidened>;
+template <class V, class I, bool kWidened, class F>
+struct RunFolder<ScaledProduct<V, I, kWidened, F>> {
+  using M = ScaledProduct<V, I, kWidened, F>;
 
   template <int N>
   static LF_FN typename M::State fold(Run<V, I, N> run) {
@@ -78,9 +86,9 @@ struct RunFolder<ScaledProduct<V, I, kWidened>> {
     Array<typename M::State, N / kBatch> batches;
     LF_UNROLL
     for (int b = 0; b < N / kBatch; ++b) {
-      typename M::State batch = M::identity();
+      typename M::State batch = M::lift(run.value[b * kBatch], I{});
       LF_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
+      for (int k = 1; k < kBatch; ++k) {
         const typename M::State next = M::lift(run.value[b * kBatch + k], I{});
         batch = {batch.fraction * next.fraction, batch.exponent + next.exponent};
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "monoids/monoid.h"
+#include "monoids/twofold.h"
 
 namespace lanefold {
 
@@ -27,27 +28,18 @@ template <class V, class I>
 struct CompensatedSum {
   using Value = V;
   using Index = I;
-  struct State {
-    V sum;
-    V lost;
-  };
+  using State = Twofold<V>;
   LF_CONST int kLaws = kCommutative;
 
   static LF_FN State identity() { return {V{}, V{}}; }
   static LF_FN V padding() { return V{}; }
   static LF_FN State lift(V x, I /*position*/) { return {x, splat<V>(-0.0F)}; }
 
-  // Knuth's two-sum.
-  static LF_FN State combine(State a, State b) {
-    const V sum = a.sum + b.sum;
-    const V from_b = sum - a.sum;
-    const V lost = (a.sum - (sum - from_b)) + (b.sum - from_b);
-    return {sum, a.lost + b.lost + lost};
-  }
+  static LF_FN State combine(State a, State b) { return a + b; }
 
-  // Beside an infinity the lost part is NaN. As in torch, a sum of zeros is +0.
+  // As in torch, a sum of zeros is +0.
   static LF_FN Results<V> finish(State s, Finish<V> how) {
-    const V result = (s.sum + if_finite(s.lost, s.lost, V{}) + V{}) / how.divisor;
+    const V result = (Digits<V, State>::rounded(s) + V{}) / how.parameter;
     return {result, result};
   }
 };

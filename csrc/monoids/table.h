@@ -2,28 +2,42 @@
 #pragma once
 
 #include "monoids/extreme.h"
+#include "monoids/logsum.h"
+#include "monoids/mapped.h"
+#include "monoids/pairs.h"
 #include "monoids/product.h"
 #include "monoids/sum.h"
 #include "monoids/welford.h"
 
 // X(member of `Monoids`, job, the elements that it takes)
-#define LF_FOLDS(X)      \
-  X(Cumsum, Scan, Any)   \
-  X(Cumprod, Scan, Any)  \
-  X(Cummax, Scan, Any)   \
-  X(Cummin, Scan, Any)   \
-  X(Total, Reduce, Any)  \
-  X(Prod, Reduce, Any)   \
-  X(Max, Reduce, Any)    \
-  X(Min, Reduce, Any)    \
-  X(Argmax, Reduce, Any) \
-  X(Argmin, Reduce, Any) \
-  X(Moments, Reduce, Floating)
+#define LF_FOLDS(X)               \
+  X(Cumsum, Scan, Real)           \
+  X(Cumprod, Scan, Any)           \
+  X(Cummax, Scan, Real)           \
+  X(Cummin, Scan, Real)           \
+  X(Logcumsumexp, Scan, Floating) \
+  X(Recurrence, Scan, Pairs)      \
+  X(Total, Reduce, Real)          \
+  X(Nansum, Reduce, Floating)     \
+  X(Prod, Reduce, Any)            \
+  X(Max, Reduce, Real)            \
+  X(Min, Reduce, Real)            \
+  X(MinMax, Reduce, Real)         \
+  X(Argmax, Reduce, Real)         \
+  X(Argmin, Reduce, Real)         \
+  X(Moments, Reduce, Floating)    \
+  X(Logsumexp, Reduce, Floating)  \
+  X(Norm0, Reduce, Inexact)       \
+  X(Norm1, Reduce, Inexact)       \
+  X(Norm2, Reduce, Inexact)       \
+  X(NormP, Reduce, Inexact)       \
+  X(NormMax, Reduce, Inexact)     \
+  X(NormMin, Reduce, Inexact)
 
 namespace lanefold {
 
 // A target says how a back end computes: `Value<A>` and `Index<A>` for an accumulator A, the
-// accumulator of float32 where precision matters, and whether one thread may walk a whole axis.
+// accumulator of float32 where precision matters, and whether it is the CPU.
 template <class I>
 struct GpuTarget {
   template <class A>
@@ -31,7 +45,7 @@ struct GpuTarget {
   template <class A>
   using Index = I;
   using PreciseFloat = float;
-  LF_CONST bool kWalksSerially = false;
+  LF_CONST bool kIsCpu = false;
 };
 
 template <class T, class Target>
@@ -46,18 +60,51 @@ struct Monoids {
   using WideV = typename Target::template Value<Wide>;
   using WideI = typename Target::template Index<Wide>;
 
+  // A product rounds once for each factor, so the CPU gives doubles more digits, as it does floats.
+  using Factor = Either<kFloating && sizeof(T) == 8 && Target::kIsCpu, Twofold<WideV>, WideV>;
+
   using Total = Either<kFloating, CompensatedSum<V, I>, Sum<WideV, WideI>>;
-  using Prod = Either<kFloating, ScaledProduct<WideV, WideI, kWidened>, Product<WideV, WideI>>;
+  using Prod =
+      Either<kFloating, ScaledProduct<WideV, WideI, kWidened, Factor>, Product<WideV, WideI>>;
   using Max = Extreme<V, I, Greatest<V>>;
   using Min = Extreme<V, I, Least<V>>;
   using Argmax = FirstExtreme<V, I, Greatest<V>>;
   using Argmin = FirstExtreme<V, I, Least<V>>;
+  using MinMax = Extremes<V, I>;
   using Moments = Welford<WideV, WideI, kWidened>;
+  using Logsumexp = LogSum<V, I, false>;
+  using Nansum = Mapped<V, Total, NanAsZero>;
+  using Norm0 = Mapped<V, Total, IsNonzero>;
+  using Norm1 = Mapped<V, Total, Magnitude>;
+  using Norm2 = Mapped<V, Total, Square>;
+  using NormP = Mapped<WideV, CompensatedSum<WideV, WideI>, Power>;
+  using NormMax = Mapped<V, Max, Magnitude>;
+  using NormMin = Mapped<V, Min, Magnitude>;
 
   using Cumsum = Sum<WideV, WideI>;
-  using Cumprod = Either<Target::kWalksSerially, Product<WideV, WideI>, Prod>;
+  using Cumprod = Either<Target::kIsCpu, Product<WideV, WideI, Factor>, Prod>;
   using Cummax = LastExtreme<V, I, Greatest<V>>;
   using Cummin = LastExtreme<V, I, Least<V>>;
+  using Logcumsumexp = LogSum<WideV, WideI, kWidened>;
+};
+
+// A complex sum needs no monoid: it is a real one with twice the lines.
+template <class T, class Target>
+struct Monoids<Pair<T>, Target> {
+  using V = typename Monoids<T, Target>::WideV;
+  using I = typename Monoids<T, Target>::WideI;
+
+  using Prod = ComplexProduct<V, I, typename Monoids<T, Target>::Factor>;
+  using Cumprod = Prod;
+  using Recurrence = Affine<V, I>;
+
+  using Total = CompensatedSum<V, I>;
+  using Norm0 = Mapped<Pair<V>, Total, IsNonzero>;
+  using Norm1 = Mapped<Pair<V>, Total, Magnitude>;
+  using Norm2 = Mapped<Pair<V>, Total, Square>;
+  using NormP = Mapped<Pair<V>, Total, Power>;
+  using NormMax = Mapped<Pair<V>, Extreme<V, I, Greatest<V>>, Magnitude>;
+  using NormMin = Mapped<Pair<V>, Extreme<V, I, Least<V>>, Magnitude>;
 };
 
 }  // namespace lanefold

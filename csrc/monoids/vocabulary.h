@@ -63,6 +63,26 @@ struct Array {
   T at[N];
 };
 
+// A complex number, or any element of two parts.
+template <class V>
+struct Pair {
+  V x;
+  V y;
+};
+
+template <class V>
+struct Parts {
+  using Type = V;
+  LF_CONST int kCount = 1;
+};
+template <class V>
+struct Parts<Pair<V>> {
+  using Type = V;
+  LF_CONST int kCount = 2;
+};
+template <class V>
+using Part = typename Parts<V>::Type;
+
 // One lane of V, and the signed integers of V's shape. The CPU specialises this for vectors.
 template <class V, class = void>
 struct Lanes {
@@ -70,9 +90,9 @@ struct Lanes {
   using Bits = Either<sizeof(V) == 8, i64, i32>;
 };
 template <class V>
-using Scalar = typename Lanes<V>::Scalar;
+using Scalar = typename Lanes<Part<V>>::Scalar;
 template <class V>
-using Bits = typename Lanes<V>::Bits;
+using Bits = typename Lanes<Part<V>>::Bits;
 
 template <class V>
 struct Number {
@@ -150,6 +170,11 @@ template <class V>
 LF_FN V reciprocal_of_unit(V unit) {
   const Bits<V> one = bit_cast<Bits<V>>(splat<V>(1));
   return bit_cast<V>(one - bit_cast<Bits<V>>(unit) + one);
+}
+
+template <class V>
+LF_FN Bits<V> exponent_of(V unit) {
+  return (bit_cast<Bits<V>>(unit) >> Number<V>::kFractionBits) - Number<V>::kBias;
 }
 
 // The bfloat16 nearest to a float, ties to even, in the low half of each lane.

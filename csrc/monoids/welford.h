@@ -24,7 +24,9 @@ struct Welford {
 
   static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, V{}, V{}}; }
   static LF_FN V padding() { return V{}; }
-  static LF_FN State lift(V x, I position) { return fold(Run<V, I, 1>{{x}, {position}, I{} + 1}); }
+  static LF_FN State lift(V x, I position) {
+    return fold(Run<V, I, 1>{{x}, {position}, I{} + 1, V{}});
+  }
 
   // Two passes over a run, in registers.
   template <int N>
@@ -74,7 +76,7 @@ struct Welford {
   }
 
   static LF_FN Results<V> finish(State s, Finish<V> how) {
-    const V spread = s.squares / how.divisor;
+    const V spread = s.squares / how.parameter;
     return {(how.root ? square_root(spread) : spread * s.unit) * s.unit,
             if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit};
   }

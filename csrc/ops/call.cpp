@@ -1,11 +1,14 @@
 #include "ops/call.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <c10/core/DefaultDtype.h>
 #include <c10/core/WrapDimMinimal.h>
 
 #include "plan/problem.h"
 
 namespace lanefold::ops {
+
+using plan::Fold;
 
 std::optional<plan::Dtype> find_dtype(at::ScalarType type) {
   switch (type) {
@@ -17,22 +20,46 @@ std::optional<plan::Dtype> find_dtype(at::ScalarType type) {
   }
 }
 
-std::optional<at::ScalarType> unsupported_dtype(const Request& request) {
-  if (!find_dtype(request.input.scalar_type())) return request.input.scalar_type();
-  if (request.dtype && !find_dtype(*request.dtype)) return request.dtype;
+std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Request& request) {
+  const at::ScalarType input = request.input.scalar_type();
+  const auto lacks = [&](at::ScalarType type) {
+    return !find_dtype(type) || (at::isComplexType(type) && !op.takes_complex);
+  };
+  // No kernel drops an imaginary part, or casts NaN to an integer.
+  const auto lacks_cast_to = [&](at::ScalarType type) {
+    return lacks(type) || (at::isComplexType(input) && !at::isComplexType(type)) ||
+           (op.fold == Fold::kNansum && at::isFloatingType(input) && !at::isFloatingType(type));
+  };
+  if (lacks(input)) return input;
+  if (request.dtype && lacks_cast_to(*request.dtype)) return request.dtype;
   for (const at::Tensor* out : request.outs) {
-    if (!find_dtype(out->scalar_type())) return out->scalar_type();
+    const bool sets_element = op.typing == Typing::kPromoted || op.typing == Typing::kAveraged;
+    const at::ScalarType type = out->scalar_type();
+    if (sets_element ? lacks_cast_to(type) : lacks(type)) return type;
   }
   return std::nullopt;
 }
 
+Fold fold_for(const Operator& op, const Request& request) {
+  const double order = request.order;
+  if (order == 2) return op.fold;
+  if (std::isinf(order)) return order > 0 ? Fold::kNormMax : Fold::kNormMin;
+  return order == 0 ? Fold::kNorm0 : order == 1 ? Fold::kNorm1 : Fold::kNormP;
+}
+
 Call::Call(const Operator& op, const Request& request)
-    : op(op), request(request), element(request.input.scalar_type()) {
-  if (const auto dtype = unsupported_dtype(request)) {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, op.name, "(): lanefold has no kernel for dtype ", *dtype);
+    : op(op), request(request), fold(fold_for(op, request)), element(request.input.scalar_type()) {
+  if (const auto dtype = unsupported_dtype(op, request)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(false, op.name, "(): lanefold has no kernel for dtype ", *dtype,
+                                " on an input of ", element);
   }
+  TORCH_CHECK(!std::isnan(request.order), op.name, "(): ord must be a real number");
   resolve_dtypes();
   resolve_dims();
+  TORCH_CHECK(length > 0 || (request.order >= 0 && fold != Fold::kNormMax), op.name,
+              "(): cannot compute the ", request.order, " norm of no elements");
+  // The norm of one element is its magnitude, even if a power of that would overflow.
+  if (op.typing == Typing::kNormed && length == 1 && fold != Fold::kNorm0) fold = Fold::kNormMax;
   if (!is_scan() && !op.of_nothing) check_not_empty();
   check_outs();
 }
@@ -42,7 +69,11 @@ void Call::resolve_dims() {
   const auto rank = static_cast<int64_t>(sizes.size());
   TORCH_CHECK(sizes.size() <= folded.size(), op.name, "(): only tensors with up to ", folded.size(),
               " dims are supported");
-  if (request.dims.empty()) folded.set();
+  // To torch an empty list means all dims, but none for any and all, and is an error for logsumexp.
+  if (request.dims.empty() && !(request.empty_list && op.typing == Typing::kTruth)) folded.set();
+  TORCH_CHECK(!request.empty_list || fold != Fold::kLogsumexp || request.keepdim ||
+                  request.input.numel() == 0 || rank == 0,
+              op.name, "(): dim must not be empty");
   for (const int64_t given : request.dims) {
     const int64_t dim = c10::maybe_wrap_dim(given, rank);
     TORCH_CHECK(!folded[dim], "dim ", dim, " appears multiple times in the list of dims");
@@ -60,18 +91,48 @@ void Call::resolve_dims() {
 
 void Call::resolve_dtypes() {
   const at::ScalarType input = request.input.scalar_type();
-  if (op.typing == Typing::kAveraged) {
-    const at::ScalarType asked = request.dtype.value_or(input);
-    TORCH_CHECK_NOT_IMPLEMENTED(at::isFloatingType(asked), op.name,
-                                "(): needs a floating point dtype, but got ", asked);
+  const auto inexact = [](at::ScalarType type) {
+    return at::isFloatingType(type) || at::isComplexType(type);
+  };
+  const auto need_floating = [&](at::ScalarType type) {
+    TORCH_CHECK_NOT_IMPLEMENTED(inexact(type), op.name,
+                                "(): needs a floating point dtype, but got ", type);
+  };
+  const std::optional<at::ScalarType> out =
+      request.outs.empty() ? std::nullopt : std::optional(request.outs[0]->scalar_type());
+
+  switch (op.typing) {
+    case Typing::kAveraged:
+      need_floating(request.dtype.value_or(input));
+      element = request.dtype.value_or(out.value_or(input));
+      TORCH_CHECK(inexact(element), op.name, "(): result type ", input,
+                  " can't be cast to the desired output type ", element);
+      break;
+    case Typing::kPromoted:
+      element = request.dtype.value_or(out.value_or(inexact(input) ? input : at::kLong));
+      // Integers have no NaN to skip.
+      if (fold == Fold::kNansum && !inexact(element)) fold = Fold::kTotal;
+      break;
+    case Typing::kNormed:
+      need_floating(input);
+      element = request.dtype.value_or(input);
+      need_floating(element);
+      TORCH_CHECK(at::promoteTypes(input, element) == element, op.name, "(): the input's dtype ",
+                  input, " would be narrowed to ", element);
+      TORCH_CHECK(at::isComplexType(element) == at::isComplexType(input), op.name,
+                  "(): dtype should be real for real inputs");
+      dtypes.push_back(at::toRealValueType(element));
+      return;
+    case Typing::kFloating: need_floating(input); break;
+    case Typing::kFloated:
+      if (!inexact(input)) element = c10::get_default_dtype_as_scalartype();
+      break;
+    case Typing::kTruth:
+      element = at::kBool;
+      dtypes.push_back(out.value_or(input) == at::kByte ? at::kByte : at::kBool);
+      return;
+    case Typing::kInputs: break;
   }
-  if (op.typing != Typing::kInputs) {
-    const at::ScalarType promoted = at::isFloatingType(input) ? input : at::kLong;
-    element =
-        request.dtype.value_or(request.outs.empty() ? promoted : request.outs[0]->scalar_type());
-  }
-  TORCH_CHECK(op.typing != Typing::kAveraged || at::isFloatingType(element), op.name,
-              "(): result type ", input, " can't be cast to the desired output type ", element);
 
   // Stock has no such kernels, but needs none for a scan that has no step to take.
   const bool steps = is_scan() && request.input.dim() > 0 && request.input.numel() > 0;
@@ -79,7 +140,8 @@ void Call::resolve_dtypes() {
   TORCH_CHECK_NOT_IMPLEMENTED(element != at::kBool || !refuses_bool, op.name,
                               "(): does not support bool");
 
-  const bool indexed = (plan::describe(op.fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
+  const bool indexed = op.returns != Returns::kFirst &&
+                       (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
   if (op.returns != Returns::kSecond) dtypes.push_back(element);
   if (op.returns != Returns::kFirst) dtypes.push_back(indexed ? at::kLong : element);
 }
@@ -97,6 +159,12 @@ void Call::check_not_empty() const {
 }
 
 void Call::check_outs() const {
+  if (request.outs.size() == 2) {
+    const at::MemOverlapStatus overlap = at::get_overlap_status(*request.outs[0], *request.outs[1]);
+    TORCH_CHECK_VALUE(
+        overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial, op.name,
+        "(): the two out tensors must not overlap");
+  }
   for (size_t k = 0; k < request.outs.size(); ++k) {
     const at::Tensor& out = *request.outs[k];
     TORCH_CHECK(out.scalar_type() == dtypes[k], op.name, "(): Expected out tensor to have dtype ",
@@ -106,8 +174,9 @@ void Call::check_outs() const {
                 out.device(), " instead");
     if (out.sizes() != at::IntArrayRef(shape)) continue;  // it will get fresh strides
     at::assert_no_internal_overlap(out);
-    if (is_scan() && op.typing == Typing::kPromoted)
+    if (is_scan() && op.typing == Typing::kPromoted) {
       at::assert_no_partial_overlap(out, request.input);
+    }
   }
 }
 

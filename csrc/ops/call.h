@@ -11,7 +11,10 @@ namespace lanefold::ops {
 std::optional<plan::Dtype> find_dtype(at::ScalarType type);
 
 // The first of the request's dtypes for which there are no kernels.
-std::optional<at::ScalarType> unsupported_dtype(const Request& request);
+std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Request& request);
+
+// The fold that the request comes to.
+plan::Fold fold_for(const Operator& op, const Request& request);
 
 struct Call {
   // Throws the type of error that stock torch does, and changes nothing.
@@ -21,6 +24,7 @@ struct Call {
 
   const Operator& op;
   const Request& request;
+  plan::Fold fold;
   std::bitset<64> folded;
   int64_t length = 1;
   at::DimVector shape;

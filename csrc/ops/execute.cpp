@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/view_as_real.h>
 
 #include "cpu/host.h"
 #include "ops/devices.h"
@@ -23,7 +24,7 @@ bool endangers_input(const Call& call, const at::Tensor& out) {
   const at::Tensor& input = call.request.input;
   if (!out.is_alias_of(input)) return false;
   return !call.is_scan() || out.const_data_ptr() != input.const_data_ptr() ||
-         out.itemsize() != input.itemsize() || out.sizes() != input.sizes() ||
+         out.dtype() != input.dtype() || out.sizes() != input.sizes() ||
          out.strides() != input.strides();
 }
 
@@ -37,10 +38,25 @@ plan::Dtype element_of(const Call& call) {
   return dtype_of(wraps ? input : call.element);
 }
 
-double divisor_of(const Call& call) {
+double parameter_of(const Call& call) {
+  if (call.fold == plan::Fold::kNormP) return call.request.order;
   const auto count = static_cast<double>(call.length);
   if (call.op.divisor == Divisor::kFreedom) return std::max(count - call.request.correction, 0.0);
   return call.op.divisor == Divisor::kCount ? count : 1;
+}
+
+// Turns a complex problem into a real one: of both parts if the input has them, else of the first.
+void fold_parts(plan::Problem& problem) {
+  const bool both = plan::part_of(problem.dtype[kInput]) != problem.dtype[kInput];
+  for (plan::Dims* dims : {&problem.kept, &problem.axis}) {
+    for (plan::Dim& dim : *dims) {
+      dim.stride[kInput] *= both ? 2 : 1;
+      dim.stride[kFirst] *= 2;
+    }
+  }
+  if (both) problem.add_dim({2, {1, 1}}, false);
+  problem.element = plan::part_of(problem.element);
+  for (plan::Dtype& dtype : problem.dtype) dtype = plan::part_of(dtype);
 }
 
 void fold(const Call& call, const Tensors& results) {
@@ -48,8 +64,8 @@ void fold(const Call& call, const Tensors& results) {
   const int first = call.op.returns == Returns::kSecond ? kSecond : kFirst;
   const int count = static_cast<int>(results.size());
 
-  plan::Problem problem{call.op.fold, element_of(call)};
-  problem.divisor = divisor_of(call);
+  plan::Problem problem{call.fold, element_of(call)};
+  problem.parameter = parameter_of(call);
   problem.root = call.op.root;
   problem.dtype.fill(dtype_of(input.scalar_type()));
   for (int k = 0; k < count; ++k) {
@@ -57,6 +73,7 @@ void fold(const Call& call, const Tensors& results) {
     problem.tensor[first + k] = &results[k];
     problem.data[first + k] = static_cast<std::byte*>(results[k].mutable_data_ptr());
   }
+  if (call.op.returns == Returns::kFirst) problem.dtype[kSecond] = problem.dtype[kFirst];
   problem.tensor[kInput] = &input;
   // This comes second, as asking to write moves a tensor that was copied lazily.
   problem.data[kInput] = static_cast<std::byte*>(const_cast<void*>(input.const_data_ptr()));
@@ -69,8 +86,12 @@ void fold(const Call& call, const Tensors& results) {
     if (!call.folded[d] || call.is_scan() || call.request.keepdim) ++result_dim;
     problem.add_dim(dim, call.folded[d]);
   }
+  const bool adds = call.fold == plan::Fold::kTotal || call.fold == plan::Fold::kCumsum;
+  if (at::isComplexType(call.element) && (adds || !input.is_complex())) fold_parts(problem);
   problem.simplify();
   run_on(input.device(), problem);
+  if (at::isComplexType(call.element) && !input.is_complex())
+    at::view_as_real(results[0]).select(-1, 1).zero_();
 }
 
 }  // namespace
@@ -96,7 +117,10 @@ Tensors execute(const Call& call) {
   if (count > 0) {
     fold(call, results);
   } else if (call.op.of_nothing) {
-    for (const at::Tensor& result : results) result.fill_(*call.op.of_nothing);
+    const double value = *call.op.of_nothing;
+    for (const at::Tensor& result : results) {
+      (result.is_complex() && std::isnan(value) ? at::view_as_real(result) : result).fill_(value);
+    }
   }
 
   for (size_t k = 0; aliased && k < results.size(); ++k) {

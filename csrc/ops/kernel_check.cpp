@@ -20,6 +20,7 @@ using plan::is_floating;
 
 // Small integers, and for products powers of two, so that the grouping hardly matters.
 std::vector<double> make_values(const plan::Problem& probe, bool with_nan) {
+  const bool pairs = plan::part_of(probe.dtype[kInput]) != probe.dtype[kInput];
   const bool multiplies = probe.fold == plan::Fold::kProd || probe.fold == plan::Fold::kCumprod;
   const bool fractions = is_floating(probe.dtype[kInput]) && is_floating(probe.element);
   const bool is_unsigned =
@@ -29,7 +30,7 @@ std::vector<double> make_values(const plan::Problem& probe, bool with_nan) {
       probe.dtype[kInput] == Dtype::kLong && probe.element == Dtype::kLong ? 0x1p32 + 1 : 1;
 
   std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): the same check every time
-  std::vector<double> values(probe.lines() * probe.length());
+  std::vector<double> values(probe.lines() * probe.length() * (pairs ? 2 : 1));
   for (double& value : values) {
     const double sign = is_unsigned || random() % 2 == 0 ? 1 : -1;
     // Each size is half as likely as the one below, so that a line has one extreme or a few.
@@ -39,6 +40,14 @@ std::vector<double> make_values(const plan::Problem& probe, bool with_nan) {
                           : random() % 2 == 0         ? 2
                                                       : 0.5;
     value = sign * unit * (!multiplies ? size : size >= 8 ? factor : 1);
+  }
+  // A complex factor lies on one of the two axes.
+  for (size_t k = 0; pairs && probe.fold != plan::Fold::kRecurrence && k < values.size(); k += 2) {
+    values[k + random() % 2] = 0;
+  }
+  // A recurrence's gains are 1 and -1.
+  for (size_t k = 0; probe.fold == plan::Fold::kRecurrence && k < values.size(); k += 2) {
+    values[k] = std::copysign(1, values[k]);
   }
   if (with_nan) values[values.size() / 3] = values[values.size() * 3 / 4] = NAN;
   return values;
@@ -81,7 +90,7 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
     plan::Problem on_device = plan::make_probe(specs, problem);
     plan::Problem on_host = on_device;
     const std::vector<double> values = make_values(on_host, with_nan);
-    const auto count = static_cast<i64>(values.size());
+    const i64 count = on_host.lines() * on_host.length();
 
     // Every operand is a tensor of bytes, and a result that nobody writes keeps these.
     plan::PerOperand<at::Tensor> host;
@@ -92,7 +101,8 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
       host[operand] = at::full({elements * plan::size_of(problem.dtype[operand])}, 0x55, at::kByte);
       bind(on_host, operand, host[operand]);
       if (operand == kInput) {
-        convert(values.data(), Dtype::kDouble, on_host.data[kInput], problem.dtype[kInput], count);
+        convert(values.data(), Dtype::kDouble, on_host.data[kInput],
+                plan::part_of(problem.dtype[kInput]), std::ssize(values));
       }
       copy[operand] = host[operand].to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true);
       bind(on_device, operand, copy[operand]);
@@ -103,7 +113,7 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
     cpu::run(on_host);
     for (const Operand result : {kFirst, kSecond}) {
       if (host[result].defined() &&
-          !agree(copy[result].cpu(), host[result], problem.dtype[result])) {
+          !agree(copy[result].cpu(), host[result], plan::part_of(problem.dtype[result]))) {
         throw gpu::BuildError(gpu::kernel_name(specs.front()) + " failed its known-answer check" +
                               (with_nan ? " on NaN" : ""));
       }

@@ -8,6 +8,11 @@ namespace {
 using plan::Fold;
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+constexpr const char* kNamedDims = "*, int[1]? dim=None, bool keepdim=False";
+constexpr const char* kNorm =
+    "Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None";
 constexpr const char* kScan = "int dim";
 constexpr const char* kTypedScan = "int dim, *, ScalarType? dtype=None";
 constexpr const char* kDims = "int[1]? dim=None, bool keepdim=False";
@@ -24,21 +29,41 @@ std::span<const Operator> operators() {
   // clang-format off
   static const std::vector<Operator>& table = *new std::vector<Operator>{
       {.name = "cumsum", .fold = Fold::kCumsum, .typing = kPromoted, .arguments = kTypedScan,
-       .swaps = {"cumsum", "cumsum.out", "cumsum_"}},
+       .swaps = {"cumsum", "cumsum.out", "cumsum_"}, .takes_complex = true},
       {.name = "cumprod", .fold = Fold::kCumprod, .typing = kPromoted, .arguments = kTypedScan,
-       .swaps = {"cumprod", "cumprod.out", "cumprod_"}},
+       .swaps = {"cumprod", "cumprod.out", "cumprod_"}, .takes_complex = true},
       {.name = "cummax", .fold = Fold::kCummax, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummax", "cummax.out"}, .returns = Returns::kBoth},
       {.name = "cummin", .fold = Fold::kCummin, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummin", "cummin.out"}, .returns = Returns::kBoth},
+      {.name = "logcumsumexp", .fold = Fold::kLogcumsumexp, .typing = kFloating, .arguments = kScan,
+       .swaps = {"logcumsumexp", "logcumsumexp.out"}},
 
       {.name = "sum", .fold = Fold::kTotal, .typing = kPromoted, .arguments = kTypedDims,
-       .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0},
+       .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0, .takes_complex = true},
       {.name = "mean", .fold = Fold::kTotal, .typing = kAveraged, .arguments = kTypedDims,
-       .swaps = {"mean.dim", "mean.out"}, .divisor = Divisor::kCount, .of_nothing = kNan},
+       .swaps = {"mean.dim", "mean.out"}, .divisor = Divisor::kCount, .of_nothing = kNan,
+       .takes_complex = true},
       {.name = "prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
-       .swaps = {"prod", "prod.dim_int", "prod.int_out"}, .of_nothing = 1},
+       .swaps = {"prod", "prod.dim_int", "prod.int_out"}, .of_nothing = 1, .takes_complex = true},
 
+      {.name = "nansum", .fold = Fold::kNansum, .typing = kPromoted, .arguments = kTypedDims,
+       .swaps = {"nansum", "nansum.out"}, .of_nothing = 0},
+      {.name = "logsumexp", .fold = Fold::kLogsumexp, .typing = kFloated, .arguments = kDims,
+       .swaps = {"logsumexp", "logsumexp.out"}, .of_nothing = -kInfinity},
+      // `Call` chooses the fold by `ord`.
+      {.name = "vector_norm", .fold = Fold::kNorm2, .typing = kNormed, .arguments = kNorm,
+       .swaps = {"linalg_vector_norm", "linalg_vector_norm.out"}, .of_nothing = 0,
+       .takes_complex = true},
+
+      {.name = "any", .fold = Fold::kMax, .typing = kTruth, .arguments = kDims,
+       .swaps = {"any", "any.dim", "any.dims", "any.all_out", "any.out", "any.dims_out"},
+       .of_nothing = 0, .takes_complex = true},
+      {.name = "all", .fold = Fold::kMin, .typing = kTruth, .arguments = kDims,
+       .swaps = {"all", "all.dim", "all.dims", "all.all_out", "all.out", "all.dims_out"},
+       .of_nothing = 1, .takes_complex = true},
+      {.name = "aminmax", .fold = Fold::kMinMax, .typing = kInputs, .arguments = kNamedDims,
+       .swaps = {"aminmax", "aminmax.out"}, .returns = Returns::kBoth},
       {.name = "amax", .fold = Fold::kMax, .typing = kInputs, .arguments = kDims,
        .swaps = {"amax", "amax.out"}},
       {.name = "amin", .fold = Fold::kMin, .typing = kInputs, .arguments = kDims,

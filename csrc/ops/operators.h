@@ -14,6 +14,10 @@ enum class Typing : u8 {
   kPromoted,  // `dtype=`, else `out=`, else the input's with integers as int64
   kAveraged,  // `dtype=`, else `out=`, else the input's; it must be floating
   kInputs,    // the input's
+  kFloating,  // the input's, which must be floating
+  kFloated,   // the input's, with integers as torch's default dtype
+  kNormed,    // `dtype=`, which must not be narrower, else the input's; it must be floating
+  kTruth,     // bool, stored as uint8 if the input or `out=` is
 };
 
 // Which of its monoid's results an operator returns.
@@ -33,6 +37,7 @@ struct Operator {
   Divisor divisor = Divisor::kNone;
   bool root = false;
   std::optional<double> of_nothing{};  // the result of an empty fold, if there is one
+  bool takes_complex = false;
 };
 
 std::span<const Operator> operators();

@@ -3,6 +3,7 @@
 // Registering is not safe beside running calls, so it happens once. After that a flag for each
 // operator and back end says whether to serve.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -13,14 +14,16 @@
 #include "gpu/runtime.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
+#include "ops/samples.h"
 
 namespace lanefold::ops {
 namespace {
 
 enum Outcome : u8 { kServed, kDtype, kTensorKind, kArguments, kBuild, kOutcomes };
 constexpr std::array<const char*, kOutcomes> kOutcomeNames{
-    "served", "unsupported dtype", "named or lazily negated tensor", "rejected arguments",
-    "kernel did not build"};
+    "served", "unsupported dtype",
+
+    "named, negated or conjugated tensor", "rejected arguments", "kernel did not build"};
 
 // One for each operator name.
 struct Switchboard {
@@ -42,7 +45,7 @@ bool is_plain(const auto& tensor) {
   if constexpr (requires { tensor.has_names(); }) {
     if (tensor.has_names()) return false;
   }
-  return !tensor.is_neg();
+  return !tensor.is_neg() && !tensor.is_conj();
 }
 
 void warn_once(const std::string& cause) {
@@ -56,6 +59,7 @@ class SwappedKernel final : public c10::OperatorKernel {
  public:
   SwappedKernel(const Operator& op, const c10::OperatorHandle& handle, size_t backend)
       : op_(op),
+        label_(std::string("lanefold::") + op.name),
         signature_(handle.schema()),
         previous_(handle.getComputedKernelForDispatchKey(kBackends[backend].key)),
         board_(switchboards().at(op.name)),
@@ -64,7 +68,7 @@ class SwappedKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
     if (board_.serving[backend_].load(std::memory_order_relaxed)) {
-      const Outcome outcome = serve(*stack);
+      const Outcome outcome = serve(handle, *stack);
       board_.count[outcome].fetch_add(1, std::memory_order_relaxed);
       if (outcome == kServed) return;
     }
@@ -72,9 +76,10 @@ class SwappedKernel final : public c10::OperatorKernel {
   }
 
  private:
-  Outcome serve(torch::jit::Stack& stack) const {
+  Outcome serve(const c10::OperatorHandle& handle, torch::jit::Stack& stack) const {
     const Request request = signature_.read(stack);
-    if (unsupported_dtype(request)) return kDtype;
+    if (unsupported_dtype(op_, request)) return kDtype;
+
     if (!is_plain(request.input) ||
         !std::ranges::all_of(request.outs, [](const at::Tensor* out) { return is_plain(*out); })) {
       return kTensorKind;
@@ -86,7 +91,9 @@ class SwappedKernel final : public c10::OperatorKernel {
     } catch (const c10::Error&) {
       return kArguments;
     }
+    if (sampling() && request.outs.empty()) sample(handle, stack);
     try {
+      RECORD_FUNCTION(label_.c_str(), c10::ArrayRef<const c10::IValue>());
       signature_.answer(stack, execute(*call));
     } catch (const gpu::BuildError& error) {
       warn_once(error.what());
@@ -96,6 +103,7 @@ class SwappedKernel final : public c10::OperatorKernel {
   }
 
   const Operator& op_;
+  std::string label_;  // in a profile
   Signature signature_;
   c10::SafeKernelFunction previous_;
   Switchboard& board_;
@@ -112,15 +120,13 @@ void register_kernels() {
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   for (const Operator& op : operators()) {
-    for (const std::string name : op.swaps) {
-      const size_t dot = std::min(name.find('.'), name.size());
-      const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
-          ("aten::" + name.substr(0, dot)).c_str(), name.c_str() + std::min(dot + 1, name.size()));
+    for (const char* name : op.swaps) {
+      const c10::OperatorHandle handle = find_aten(name);
       for (size_t backend = 0; backend < kBackends.size(); ++backend) {
         if (!handle.hasComputedKernelForDispatchKey(kBackends[backend].key)) continue;
         auto kernel = torch::CppFunction::makeFromBoxedFunctor(
             std::make_unique<SwappedKernel>(op, handle, backend));
-        library->impl(name.c_str(), torch::dispatch(kBackends[backend].key, std::move(kernel)));
+        library->impl(name, torch::dispatch(kBackends[backend].key, std::move(kernel)));
       }
     }
   }

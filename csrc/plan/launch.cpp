@@ -38,9 +38,9 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Group
   for (const Operand operand : {kInput, kFirst, kSecond})
     geometry.phase[operand] = phase(problem, operand);
 
-  geometry.divisor = describe(spec.fold, spec.element).value_bytes == 8
-                         ? std::bit_cast<i64>(problem.divisor)
-                         : std::bit_cast<i32>(static_cast<float>(problem.divisor));
+  geometry.parameter = describe(spec.fold, spec.element).scalar_bytes == 8
+                           ? std::bit_cast<i64>(problem.parameter)
+                           : std::bit_cast<i32>(static_cast<float>(problem.parameter));
   geometry.root = problem.root ? 1 : 0;
   return geometry;
 }

@@ -47,7 +47,8 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem) {
   probe.data = {};
   shrink(probe.kept, line_room(main) + 1, packs_across ? kPackBytes : 1);
   shrink(probe.axis, trips * trip_length(main), kPackBytes);
-  if (problem.divisor != 1) probe.divisor = static_cast<double>(probe.length());
+  if (problem.parameter != 1 && problem.fold != Fold::kNormP)
+    probe.parameter = static_cast<double>(probe.length());
 
   const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());
   const std::span<Dim> axis(probe.axis.begin(), probe.axis.end());

@@ -108,8 +108,8 @@ i64 Problem::extent(Operand operand) const {
 
 MonoidInfo describe(Fold fold, Dtype element, bool wide_index) {
   const auto measure = []<class M, class, Job>() {
-    return MonoidInfo{M::kLaws, sizeof(typename M::Value), sizeof(typename M::Index),
-                      sizeof(typename M::State)};
+    return MonoidInfo{M::kLaws, sizeof(Scalar<typename M::Value>), sizeof(typename M::Value),
+                      sizeof(typename M::Index), sizeof(typename M::State)};
   };
   return wide_index ? with_monoid<GpuTarget<i64>>(fold, element, measure)
                     : with_monoid<GpuTarget<i32>>(fold, element, measure);

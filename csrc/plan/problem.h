@@ -50,7 +50,7 @@ struct Problem {
   PerOperand<Dtype> dtype{};
   PerOperand<std::byte*> data{};     // null for a result that is not wanted
   PerOperand<const void*> tensor{};  // see `gpu::Buffer`
-  double divisor = 1;                // see `Finish`
+  double parameter = 1;              // see `Finish`
   bool root = false;
 
   Dims kept{};
@@ -74,6 +74,7 @@ struct Problem {
 // What planners need to know of a monoid as the GPUs instantiate it.
 struct MonoidInfo {
   int laws;
+  int scalar_bytes;
   int value_bytes;
   int index_bytes;
   int state_bytes;

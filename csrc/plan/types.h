@@ -6,17 +6,19 @@
 #include "monoids/table.h"
 
 // X(name, C++ type)
-#define LF_DTYPES(X) \
-  X(Bool, boolean)   \
-  X(Byte, u8)        \
-  X(Char, i8)        \
-  X(Short, i16)      \
-  X(Int, i32)        \
-  X(Long, i64)       \
-  X(Half, f16)       \
-  X(BFloat16, bf16)  \
-  X(Float, float)    \
-  X(Double, double)
+#define LF_DTYPES(X)           \
+  X(Bool, boolean)             \
+  X(Byte, u8)                  \
+  X(Char, i8)                  \
+  X(Short, i16)                \
+  X(Int, i32)                  \
+  X(Long, i64)                 \
+  X(Half, f16)                 \
+  X(BFloat16, bf16)            \
+  X(Float, float)              \
+  X(Double, double)            \
+  X(ComplexFloat, Pair<float>) \
+  X(ComplexDouble, Pair<double>)
 
 namespace lanefold::plan {
 
@@ -26,7 +28,7 @@ enum class Fold : u8 { LF_FOLDS(LF_ENUMERATOR) };
 #undef LF_ENUMERATOR
 
 enum class Job : u8 { kScan, kReduce };
-enum class Takes : u8 { kAny, kFloating };
+enum class Takes : u8 { kAny, kReal, kFloating, kInexact, kPairs };
 
 // Calls `visit.template operator()<T>()` with the C++ type of `dtype`.
 template <class Visitor>
@@ -56,8 +58,15 @@ constexpr bool is_floating(Dtype dtype) {
   return with_type(dtype, []<class T>() { return Number<Held<T>>::kFloating; });
 }
 
+// The type of a pair's parts. Any other type is its own.
+constexpr Dtype part_of(Dtype dtype) {
+  return with_type(dtype, []<class T>() { return kDtypeOf<Part<T>>; });
+}
+
 constexpr bool accepts(Takes takes, Dtype dtype) {
-  return takes == Takes::kAny || is_floating(dtype);
+  if (part_of(dtype) != dtype) return takes != Takes::kReal && takes != Takes::kFloating;
+  return takes == Takes::kAny || takes == Takes::kReal ||
+         (takes != Takes::kPairs && is_floating(dtype));
 }
 
 constexpr Job job_of(Fold fold) {

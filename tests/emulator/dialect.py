@@ -54,6 +54,13 @@ def _check_words(source):
         raise DialectError(f"{found[0]} is a double")
 
 
+def _outermost(written):
+    """A type without its template arguments and array bounds."""
+    while (shorter := re.sub(r"\[[^][]*\]|<[^<>]*>", "", written)) != written:
+        written = shorter
+    return written
+
+
 def _check_node(node, parent):
     kind, name = node.get("kind"), node.get("name", "")
     written = node.get("type", {}).get("qualType", "")
@@ -64,7 +71,7 @@ def _check_node(node, parent):
     if node.get("isImplicit"):
         return
     typed = kind.endswith(("Decl", "CastExpr")) and kind != "ImplicitCastExpr"
-    pointee = re.match(r"[^(*&]*(?=[*&])", re.sub(r"<.*>", "", written))
+    pointee = re.match(r"[^(*&]*(?=[*&])", _outermost(written))
     if typed and pointee and not re.search(r"__(global|local|constant|private)", pointee[0]):
         raise DialectError(f"{name or 'a cast'} ({written}) names no address space")
     lasting = node.get("storageClass") == "static" or parent in ("NamespaceDecl", None)

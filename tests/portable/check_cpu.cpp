@@ -58,7 +58,7 @@ void round_to(Dtype dtype, std::vector<double>& values, std::vector<double>& sto
   convert_all(stored.data(), dtype, values.data(), Dtype::kDouble, values.size());
 }
 
-// A serial loop's state. The values are small integers, so all but the moments are exact.
+// A serial loop's state. The values are small integers, so sums and products are exact.
 struct Serial {
   Fold fold;
   double sum = 0;
@@ -67,15 +67,23 @@ struct Serial {
   double best = 0;
   double where = 0;
   double count = 0;
+  double mapped = 0;  // for the folds below
 
   void append(double x) {
-    const bool least = fold == Fold::kMin || fold == Fold::kArgmin || fold == Fold::kCummin;
+    if (fold == Fold::kNormMax || fold == Fold::kNormMin) x = std::abs(x);
+    const bool least = fold == Fold::kNormMin || fold == Fold::kMin || fold == Fold::kArgmin ||
+                       fold == Fold::kCummin;
     const bool last = plan::job_of(fold) == plan::Job::kScan;
     const bool ties = x == best || (std::isnan(x) && std::isnan(best));
     if (count == 0 || (ties ? last : std::isnan(x) || (least ? x < best : x > best))) {
       best = x;
       where = count;
     }
+    if (fold == Fold::kNansum) mapped += std::isnan(x) ? 0 : x;
+    if (fold == Fold::kNorm0) mapped += x != 0 ? 1 : 0;
+    if (fold == Fold::kNorm1) mapped += std::abs(x);
+    if (fold == Fold::kLogsumexp || fold == Fold::kLogcumsumexp) mapped += std::exp(x);
+    if (fold == Fold::kMinMax && (count == 0 || std::isnan(x) || x < mapped)) mapped = x;
     sum += x;
     squares += x * x;
     product *= x;
@@ -86,6 +94,10 @@ struct Serial {
     if (fold == Fold::kCumsum || fold == Fold::kTotal) return {sum, 0};
     if (fold == Fold::kCumprod || fold == Fold::kProd) return {product, 0};
     if (fold == Fold::kMoments) return {squares - sum * sum / count, sum / count};
+    if (fold == Fold::kNansum || fold == Fold::kNorm0 || fold == Fold::kNorm1) return {mapped, 0};
+    if (fold == Fold::kLogsumexp || fold == Fold::kLogcumsumexp) return {std::log(mapped), 0};
+    if (fold == Fold::kNorm2) return {std::sqrt(squares), 0};
+    if (fold == Fold::kMinMax) return {mapped, best};
     return {best, where};
   }
 };
@@ -119,7 +131,8 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
   plan::Problem problem{fold, dtype};
   const cpu::InstructionSet& set = cpu::instruction_set();
   problem.dtype = (scan ? set.scan : set.reduce)(fold, dtype).dtype;
-  const bool pair = (plan::describe(fold, dtype).laws & kIndexed) != 0 || fold == Fold::kMoments;
+  const bool pair = (plan::describe(fold, dtype).laws & kIndexed) != 0 || fold == Fold::kMoments ||
+                    fold == Fold::kMinMax;
   const int last = pair ? kSecond : kFirst;
   for (int operand = kInput; operand <= last; ++operand) {
     stored[operand].resize(count);
@@ -147,9 +160,9 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
     convert_all(stored[result].data(), problem.dtype[result], actual.data(), Dtype::kDouble,
                 right.size());
     round_to(problem.dtype[result], right, stored[result]);
-    const double tolerance = fold != Fold::kMoments      ? 0
-                             : plan::size_of(dtype) == 2 ? 0x1p-7
-                                                         : 0x1p-22;
+    const bool rounds = fold == Fold::kMoments || fold == Fold::kNorm2 ||
+                        fold == Fold::kLogsumexp || fold == Fold::kLogcumsumexp;
+    const double tolerance = !rounds ? 0 : plan::size_of(dtype) == 2 ? 0x1p-7 : 0x1p-22;
     for (size_t k = 0; k < right.size(); ++k) {
       const bool close =
           std::abs(actual[k] - right[k]) <= tolerance * std::max(std::abs(right[k]), 1.0);
@@ -171,7 +184,9 @@ int main() {  // NOLINT(bugprone-exception-escape)
   int failed = 0;
   for (const auto& [fold, fold_name, takes] : {LF_FOLDS(LF_FOLD)}) {
     for (const auto& [dtype, dtype_name] : {LF_DTYPES(LF_DTYPE)}) {
-      if (!plan::accepts(takes, dtype)) continue;
+      // Pairs, and the orders that need a parameter, are left to the suite.
+      if (!plan::accepts(takes, dtype) || plan::part_of(dtype) != dtype || fold == Fold::kNormP)
+        continue;
       for (const Shape shape :
            {Shape{1, 50001, 1}, {37, 2, 1}, {9, 131, 1}, {3, 45, 19}, {1, 30001, 2}, {50, 3, 3}}) {
         const bool good = check(fold, dtype, shape);

@@ -3,31 +3,43 @@
 Importing registers ``torch.ops.lanefold`` and changes nothing in torch. `enable` does that.
 """
 
+from lanefold import _vmap  # noqa: F401 (it registers the rules)
 from lanefold._library import instruction_set
 from lanefold._reductions import (
+    all,
     amax,
     amin,
+    aminmax,
+    any,
     argmax,
     argmin,
+    logsumexp,
     max,
     mean,
     min,
+    nansum,
     prod,
     std,
     std_mean,
     sum,
     var,
     var_mean,
+    vector_norm,
 )
-from lanefold._scans import cummax, cummin, cumprod, cumsum
+from lanefold._scans import cummax, cummin, cumprod, cumsum, logcumsumexp
 from lanefold._swap import OpStats, disable, enable, enabled, reset_stats, stats
-from lanefold._types import ValuesIndices
+from lanefold._types import MinMax, ValuesIndices
 
+__version__ = "0.1.0"
 __all__ = [
+    "MinMax",
     "OpStats",
     "ValuesIndices",
+    "all",
     "amax",
     "amin",
+    "aminmax",
+    "any",
     "argmax",
     "argmin",
     "cummax",
@@ -38,9 +50,12 @@ __all__ = [
     "enable",
     "enabled",
     "instruction_set",
+    "logcumsumexp",
+    "logsumexp",
     "max",
     "mean",
     "min",
+    "nansum",
     "prod",
     "reset_stats",
     "stats",
@@ -49,4 +64,5 @@ __all__ = [
     "sum",
     "var",
     "var_mean",
+    "vector_norm",
 ]

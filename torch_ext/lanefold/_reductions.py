@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._types import Dims, ValuesIndices, call, one, pair
+from lanefold._types import Dims, MinMax, ValuesIndices, call, one, pair, two
 
 
 def sum(
@@ -75,6 +75,66 @@ def argmin(
 ) -> Tensor:
     """The first position of the minimum, or of NaN."""
     return one(ops.argmin, out, input, dim, keepdim)
+
+
+def logsumexp(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """log(sum(exp(input))), in one pass and with no temporary."""
+    return one(ops.logsumexp, out, input, dim, keepdim)
+
+
+def any(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Whether any element is not zero. An empty `dim` folds nothing, as in torch."""
+    return one(ops.any, out, input, dim, keepdim)
+
+
+def all(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """Whether every element is not zero. An empty `dim` folds nothing, as in torch."""
+    return one(ops.all, out, input, dim, keepdim)
+
+
+def nansum(
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The sum, with NaN counted as zero."""
+    return one(ops.nansum, out, input, dim, keepdim, dtype=dtype)
+
+
+def vector_norm(
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.linalg.vector_norm`: sum(abs(x) ** ord) ** (1 / ord), and its limits."""
+    return one(ops.vector_norm, out, x, ord, dim, keepdim, dtype=dtype)
+
+
+def aminmax(
+    input: Tensor,
+    *,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    out: Sequence[Tensor] | None = None,
+) -> MinMax:
+    """The minimum and the maximum, from one pass. NaN wins."""
+    if out is None:
+        return MinMax(*call(ops.aminmax.default, input, dim=dim, keepdim=keepdim))
+    least, greatest = two(out)
+    return MinMax(*call(ops.aminmax.out, input, dim=dim, keepdim=keepdim, min=least, max=greatest))
 
 
 def _extreme(

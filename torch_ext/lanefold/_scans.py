@@ -23,6 +23,11 @@ def cumprod(
     return one(ops.cumprod, out, input, dim, dtype=dtype)
 
 
+def logcumsumexp(input: Tensor, dim: int, *, out: Tensor | None = None) -> Tensor:
+    """Running log(sum(exp(input))) along `dim`, which does not overflow."""
+    return one(ops.logcumsumexp, out, input, dim)
+
+
 def cummax(input: Tensor, dim: int, *, out: Sequence[Tensor] | None = None) -> ValuesIndices:
     """Running maxima along `dim`, each with the last position that holds it. NaN wins."""
     return pair(ops.cummax.default, ops.cummax.out, out, input, dim)

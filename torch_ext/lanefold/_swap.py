@@ -1,5 +1,6 @@
 """Switches the swap-in on and off, and reports what it served."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -44,7 +45,8 @@ def _known(kind: str, given: Devices, choices: list[str]) -> list[str]:
 
 
 def _selection(ops: OpNames, devices: Devices) -> tuple[list[str], list[str]]:
-    return _known("operator", ops, _ALL_OPS), _known("device type", devices, _ALL_DEVICES)
+    selection = _known("operator", ops, _ALL_OPS), _known("device type", devices, _ALL_DEVICES)
+    return ([], []) if os.environ.get("LANEFOLD_DISABLE", "0") not in ("", "0") else selection
 
 
 def enable(ops: OpNames = None, devices: Devices = None) -> None:
@@ -52,7 +54,7 @@ def enable(ops: OpNames = None, devices: Devices = None) -> None:
 
     `ops` names operators, such as "cumsum", and `devices` types of device, such as "cuda". None
     means all. A call replaces the choice of the one before. Make the first call while no other
-    thread is inside torch.
+    thread is inside torch. With LANEFOLD_DISABLE=1 in the environment, this does nothing.
     """
     selection = _selection(ops, devices)
     with _lock:

@@ -15,6 +15,11 @@ class ValuesIndices(NamedTuple):
     indices: Tensor
 
 
+class MinMax(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
 def call(op: Any, *args: object, **kwargs: object) -> Any:
     """Calls an operator. Arguments that fit no schema raise TypeError, as in torch's functions."""
     try:
@@ -32,9 +37,14 @@ def one(op: Any, out: Tensor | None, *args: object, **kwargs: object) -> Tensor:
     return result
 
 
+def two(out: Sequence[Tensor]) -> Sequence[Tensor]:
+    if isinstance(out, Tensor) or len(out) != 2:
+        raise TypeError("out must be two tensors, one for each result")
+    return out
+
+
 def pair(op: Any, op_out: Any, out: Sequence[Tensor] | None, *args: object) -> ValuesIndices:
     if out is None:
         return ValuesIndices(*call(op, *args))
-    if isinstance(out, Tensor) or len(out) != 2:
-        raise TypeError("out must be two tensors, for the values and the indices")
-    return ValuesIndices(*call(op_out, *args, values=out[0], indices=out[1]))
+    values, indices = two(out)
+    return ValuesIndices(*call(op_out, *args, values=values, indices=indices))

@@ -17,7 +17,8 @@ LF_FN Held<To> cast(From x) {
 
 // Each batch is loaded as `Held<From>`, cast by a loop that the compiler vectorises, and stored.
 template <class From, class To>
-LF_LOOP void convert_all(const std::byte* from, std::byte* to, i64 count) {
+__attribute__((noinline)) LF_LOOP void convert_all(const std::byte* from, std::byte* to,
+                                                   i64 count) {
   using Source = Vector<Held<From>>;
   using Result = Vector<Held<To>>;
   constexpr int kBatch = kVectorBytes / 4;
@@ -37,11 +38,28 @@ LF_LOOP void convert_all(const std::byte* from, std::byte* to, i64 count) {
   });
 }
 
+template <class From>
+void pairs_to_bool(const std::byte* from, std::byte* to, i64 count) {
+  const auto* pairs = reinterpret_cast<const From*>(from);
+  for (i64 k = 0; k < count; ++k)
+    to[k] = static_cast<std::byte>((pairs[k].x != 0) | (pairs[k].y != 0));
+}
+
 }  // namespace
 
 Converter converter(plan::Dtype from, plan::Dtype to) {
   return plan::with_type(from, [=]<class From>() {
-    return plan::with_type(to, []<class To>() -> Converter { return convert_all<From, To>; });
+    return plan::with_type(to, []<class To>() -> Converter {
+      if constexpr (Parts<From>::kCount == Parts<To>::kCount) {
+        return [](const std::byte* source, std::byte* target, i64 count) {
+          convert_all<Part<From>, Part<To>>(source, target, count * Parts<To>::kCount);
+        };
+      } else if constexpr (std::is_same_v<To, boolean>) {
+        return pairs_to_bool<From>;
+      } else {
+        return nullptr;
+      }
+    });
   });
 }
 

@@ -10,6 +10,7 @@
 #endif
 
 #include "cpu/simd/vector.h"
+#include "monoids/twofold.h"
 
 #if defined(__AVX512F__)
 #define LF_MM(name) _mm512_##name
@@ -31,6 +32,19 @@ LF_FN V multiply_add(V a, V b, V c) {
   if constexpr (sizeof(a[0]) == 8) return vfmaq_f64(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+template <class V>
+LF_FN V product_error(V a, V b, V product) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return multiply_add(a, b, -product);
+#else
+  // Halves of 26 bits multiply exactly (Dekker).
+  const auto upper = [](V x) { return x * 0x1.0000002p27 - (x * 0x1.0000002p27 - x); };
+  const V a_rest = a - upper(a);
+  const V b_rest = b - upper(b);
+  return upper(a) * upper(b) - product + upper(a) * b_rest + a_rest * upper(b) + a_rest * b_rest;
 #endif
 }
 
@@ -84,9 +98,10 @@ LF_FN bool all_lanes(Mask mask) {
 #endif
 }
 
-// Copies fewer than 32 bytes in at most two overlapping moves.
-template <int kStep = 16>
+// Copies fewer than 2 x kStep bytes in at most two overlapping moves.
+template <int kStep>
 LF_FN void copy_few(void* to, const void* from, int bytes) {
+  if (bytes >= 2 * kStep) __builtin_unreachable();
   if (bytes >= kStep) {
     const int last = bytes - kStep;
     std::memcpy(to, from, kStep);

@@ -9,6 +9,9 @@ namespace lanefold::cpu::LF_ISA {
 // In place of a count of lanes: all of them.
 struct Whole {};
 
+LF_FN Whole twice(Whole all) { return all; }
+LF_FN int twice(int count) { return 2 * count; }
+
 // Calls `visit(offset, count)` for each vector of `width` elements. Only the last has a number
 // for its count.
 template <int kStep, class Visitor>
@@ -71,21 +74,30 @@ LF_FN V load(const T* from, Count count) {
 }
 
 template <class T, class V, class Count>
+LF_FN void store(T* to, V x, Count count);
+
+// Stores `count` lanes of two vectors.
+template <class T, class V, class Count>
+LF_FN void store_two(T* to, V low, V high, Count count) {
+  if constexpr (std::is_same_v<Count, Whole>) {
+    store(to, low, count);
+    store(to + kLanes<V>, high, count);
+  } else if (count < kLanes<V>) {
+    store(to, low, count);
+  } else {
+    store(to, low, Whole{});
+    store(to + kLanes<V>, high, count - kLanes<V>);
+  }
+}
+
+template <class T, class V, class Count>
 LF_FN void store(T* to, V x, Count count) {
   constexpr int kCount = kLanes<V>;
   constexpr bool kWhole = std::is_same_v<Count, Whole>;
   if constexpr (sizeof(T) > sizeof(x[0])) {
     const auto low = widen<Vector<T>>(shuffle<Every<0, 1>, kCount / 2>(x, x));
     const auto high = widen<Vector<T>>(shuffle<Every<kCount / 2, 1>, kCount / 2>(x, x));
-    if constexpr (kWhole) {
-      store(to, low, count);
-      store(to + kCount / 2, high, count);
-    } else if (count < kCount / 2) {
-      store(to, low, count);
-    } else {
-      store(to, low, Whole{});
-      store(to + kCount / 2, high, count - kCount / 2);
-    }
+    store_two(to, low, high, count);
   } else {
     Stored<T, kCount> raw;
     if constexpr (std::is_same_v<T, f16>) {
@@ -101,6 +113,37 @@ LF_FN void store(T* to, V x, Count count) {
       store_lanes(to, raw, count);
     }
   }
+}
+
+// Pairs lie side by side in memory, and part by part in registers.
+template <class V, class T, class Count>
+LF_FN V load(const Pair<T>* from, Count count) {
+  constexpr int kCount = kLanes<V>;
+  const T* parts = &from->x;
+  Part<V> low;
+  Part<V> high{};
+  if constexpr (std::is_same_v<Count, Whole>) {
+    low = load<Part<V>>(parts, count);
+    high = load<Part<V>>(parts + kCount, count);
+  } else if (2 * count < kCount) {
+    low = load<Part<V>>(parts, 2 * count);
+  } else {
+    low = load<Part<V>>(parts, Whole{});
+    high = load<Part<V>>(parts + kCount, 2 * count - kCount);
+  }
+  return {shuffle<Every<0, 2>, kCount>(low, high), shuffle<Every<1, 2>, kCount>(low, high)};
+}
+
+template <int kCount, int kFrom>
+struct Interleaved {
+  constexpr int operator()(int lane) const { return kFrom + lane / 2 + lane % 2 * kCount; }
+};
+
+template <class T, class V, class Count>
+LF_FN void store(Pair<T>* to, Pair<V> pair, Count count) {
+  constexpr int kCount = kLanes<V>;
+  store_two(&to->x, shuffle<Interleaved<kCount, 0>, kCount>(pair.x, pair.y),
+            shuffle<Interleaved<kCount, kCount / 2>, kCount>(pair.x, pair.y), twice(count));
 }
 
 }  // namespace lanefold::cpu::LF_ISA

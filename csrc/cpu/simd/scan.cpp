@@ -59,12 +59,22 @@ struct Scan {
     if constexpr (requires { M::absorbs(running, x); }) {
       if (all_lanes(M::absorbs(running, x))) return running;
     }
-    if constexpr ((M::kLaws & kSerial) != 0) {
+    if constexpr (requires { M::weighable(x, x); }) {
+      // A line's first element is its first reference.
+      const V reference = running.sum == 0 ? shuffle<Every<0, 0>, kWidth>(x, x) : running.reference;
+      if (all_lanes(M::weighable(x, reference))) {
+        using Sums = Scan<Sum<V, I>, T>;
+        const V sums = Sums::template advance<1>(running.sum, M::weight(x, reference), position);
+        running.reference = reference;
+        return {reference, sums};
+      }
+    }
+    if constexpr (requires { M::template regroupable<kWidth>(x); } && (M::kLaws & kSerial) != 0) {
       if (!all_lanes(M::template regroupable<kWidth>(x))) [[unlikely]] {
         State result{};
         for (int lane = 0; lane < kWidth; ++lane) {
           running = M::combine(running, M::lift(splat<V>(x[lane]), position));
-          result[lane] = running[0];
+          result = M::D::choose(lane_numbers<I>() == lane, running, result);
         }
         return result;
       }

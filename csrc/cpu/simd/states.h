@@ -15,7 +15,9 @@ struct States {
   static constexpr int kWidth = kLanes<V>;
 
   // Integer sums and products, and positions, are stored as int64; all else as the elements are.
-  using First = Either<std::is_same_v<Scalar<V>, u64>, i64, T>;
+  using Result = typename decltype(M::finish(State{}, Finish<typename M::Value>{}))::First;
+  using First =
+      Either<std::is_same_v<Scalar<V>, u64>, i64, Either<Parts<Result>::kCount == 2, T, Part<T>>>;
   using Second = Either<(M::kLaws & kIndexed) != 0, i64, First>;
 
   static void clear(void* states, i64 count) {

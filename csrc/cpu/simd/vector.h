@@ -26,7 +26,7 @@ template <class T, int N = kVectorBytes / sizeof(T)>
 using Vector = typename VectorOf<T, N>::Type;
 
 template <class V>
-inline constexpr int kLanes = sizeof(V) / sizeof(V{}[0]);
+inline constexpr int kLanes = sizeof(Part<V>) / sizeof(Part<V>{}[0]);
 
 // See monoids/table.h. An index is as wide as its value, so one mask selects both.
 struct Target {
@@ -35,7 +35,7 @@ struct Target {
   template <class A>
   using Index = Vector<Bits<A>>;
   using PreciseFloat = double;
-  static constexpr bool kWalksSerially = true;
+  static constexpr bool kIsCpu = true;
 };
 
 }  // namespace lanefold::cpu::LF_ISA

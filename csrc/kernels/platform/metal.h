@@ -22,6 +22,7 @@
 #define LF_ENTRY(name, Kernel, C)                                                              \
   static_assert(C::kSchedule != kSinglePass, "a threadgroup may not wait for another");        \
   static_assert(sizeof(Args<C>) <= 4096, "setBytes takes no more");                            \
+  static_assert(sizeof(C::Input) <= 8 && sizeof(C::First) <= 8, "Metal has no float64");       \
   [[max_total_threads_per_threadgroup(C::kThreads)]] kernel void name(                         \
       device const C::Input* input [[buffer(0)]], device C::First* first [[buffer(1)]],        \
       device C::Second* second [[buffer(2)]], device u64* scratch [[buffer(3)]],               \

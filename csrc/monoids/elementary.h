@@ -1,0 +1,89 @@
+// exp, log and pow from arithmetic alone, so that they vectorise and are the same in every
+// schedule.
+#pragma once
+
+#include "monoids/product.h"
+
+namespace lanefold {
+
+// `kWidened` says that results end as floats though V is double, so that the series can be shorter.
+template <class V, bool kWidened>
+struct Elementary {
+  using T = Scalar<V>;
+  LF_CONST bool kDouble = sizeof(T) == 8 && !kWidened;
+  LF_CONST int kExpTerms = kDouble ? 14 : kWidened ? 10 : 8;
+  LF_CONST int kLogTerms = kDouble ? 11 : kWidened ? 7 : 5;
+
+  // Adding this rounds to an integer, and leaves that in the low bits.
+  static LF_FN V rounder() { return splat<V>(i64{3} << (Number<V>::kFractionBits - 1)); }
+
+  // x + n ln 2. The constant is a sum of floats, the first so short that n times it is exact.
+  static LF_FN V add_ln2(V x, V n) {
+    const V rest = splat<V>(T(-0.000212194442F) + T(1.64659497e-12F));
+    return multiply_add(n, rest, multiply_add(n, splat<V>(0.693359375F), x));
+  }
+
+  // For x too small to overflow. Zero stands in for subnormal results.
+  static LF_FN V exp(V x) {
+    const V shifted = multiply_add(x, splat<V>(1.44269504F), rounder());
+    const V rest = add_ln2(x, rounder() - shifted);
+    T factorial = 1;
+    LF_UNROLL
+    for (int k = 2; k < kExpTerms; ++k) factorial *= T(k);
+    V series = splat<V>(1 / factorial);
+    LF_UNROLL
+    for (int k = kExpTerms - 1; k > 0; --k) {
+      factorial /= T(k);
+      series = multiply_add(series, rest, splat<V>(1 / factorial));
+    }
+    const V lowest = splat<V>(T(1 - Number<V>::kBias) * T(0.69F));
+    const Bits<V> power = bit_cast<Bits<V>>(larger(shifted, rounder() - T(Number<V>::kBias))) -
+                          bit_cast<Bits<V>>(rounder());
+    return x < lowest ? V{} : series * power_of_two<V>(power);
+  }
+
+  // x as fraction x 2^power, with the fraction near 1. It must be a normal number, or NaN.
+  struct Split {
+    V log_of_fraction;
+    V power;
+  };
+
+  // The log is 2 atanh((m - 1) / (m + 1)).
+  static LF_FN Split split(V x) {
+    const V unit = nearest_unit(binade(x * T(1.41421356F)));
+    const V m = x * reciprocal_of_unit(unit);
+    const V z = (m - T(1)) / (m + T(1));
+    V series = splat<V>(T(2) / T(2 * kLogTerms - 1));
+    LF_UNROLL
+    for (int k = kLogTerms - 2; k >= 0; --k) {
+      series = multiply_add(series, z * z, splat<V>(T(2) / T(2 * k + 1)));
+    }
+    return {series * z, bit_cast<V>(bit_cast<Bits<V>>(rounder()) + exponent_of(unit)) - rounder()};
+  }
+
+  // For x from 1 to far below the largest number, and NaN.
+  static LF_FN V log(V x) {
+    const Split parts = split(x);
+    return add_ln2(parts.log_of_fraction, parts.power);
+  }
+
+  // For x that is not negative, and finite p that is not zero. The power of two stays apart, or its
+  // share of the log would swamp the digits of the rest.
+  static LF_FN V pow(V x, V p) {
+    const V shift = x < splat<V>(1) ? splat<V>(64) : splat<V>(-2);  // into the range of `split`
+    Split parts =
+        split(x * (x < splat<V>(1) ? power_of_two<V>(splat<Bits<V>>(64)) : splat<V>(0.25F)));
+    parts.power -= shift;
+    const V limit = splat<V>(2 * Number<V>::kBias);
+    const V twos = multiply_add(parts.log_of_fraction, splat<V>(1.44269504F), parts.power) * p;
+    const V whole = smaller(larger(twos, -limit), limit) + rounder();
+    const V rest =
+        add_ln2(parts.log_of_fraction * p, multiply_add(parts.power, p, rounder() - whole));
+    const V result = scaled(exp(smaller(rest, splat<V>(2))),
+                            bit_cast<Bits<V>>(whole) - bit_cast<Bits<V>>(rounder()));
+    const V at_ends = (x == V{}) == (p < V{}) ? infinity<V>() : V{};
+    return x == V{} || x == infinity<V>() ? at_ends : x == x ? result : x;
+  }
+};
+
+}  // namespace lanefold

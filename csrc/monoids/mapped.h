@@ -1,0 +1,88 @@
+// Reductions of a function of each element: sums that skip NaN, and norms.
+#pragma once
+
+#include "monoids/elementary.h"
+#include "monoids/sum.h"
+
+namespace lanefold {
+
+template <class V>
+LF_FN V magnitude(V x) {
+  return bit_cast<V>(bit_cast<Bits<V>>(x) & ~bit_cast<Bits<V>>(splat<V>(-0.0F)));
+}
+
+template <class V>
+LF_FN V square(V x) {
+  return x * x;
+}
+template <class V>
+LF_FN V square(Pair<V> z) {
+  return multiply_add(z.x, z.x, z.y * z.y);
+}
+
+template <class V>
+LF_FN V magnitude(Pair<V> z) {
+  const V unit = nearest_unit(larger_size(binade(z.x), binade(z.y)));
+  const V scale = reciprocal_of_unit(unit);
+  const V result = square_root(square(Pair<V>{z.x * scale, z.y * scale})) * unit;
+  return magnitude(z.x) == infinity<V>() || magnitude(z.y) == infinity<V>() ? infinity<V>()
+                                                                            : result;
+}
+
+// A function has the call's parameter too, and a step that undoes it on the result.
+#define LF_FUNCTION(Name, of_x, of_result)       \
+  struct Name {                                  \
+    template <class X, class V>                  \
+    static LF_FN V of(X x, V parameter) {        \
+      static_cast<void>(parameter);              \
+      return of_x;                               \
+    }                                            \
+    template <class V>                           \
+    static LF_FN V undo(V result, V parameter) { \
+      static_cast<void>(parameter);              \
+      return of_result;                          \
+    }                                            \
+  }
+LF_FUNCTION(NanAsZero, x == x ? x : V{}, result);
+LF_FUNCTION(IsNonzero, magnitude(x) != V{} ? splat<V>(1) : V{}, result);
+LF_FUNCTION(Magnitude, magnitude(x), result);
+LF_FUNCTION(Square, square(x), square_root(result));
+LF_FUNCTION(Power, (Elementary<V, false>::pow(magnitude(x), parameter)),
+            (Elementary<V, false>::pow(result, splat<V>(1) / parameter)));
+#undef LF_FUNCTION
+
+// Elements are X, which is M's Value or a pair of those. Only `RunFolder` has the parameter, so
+// there is no `lift`.
+template <class X, class M, class Function>
+struct Mapped {
+  using Value = X;
+  using Index = typename M::Index;
+  using State = typename M::State;
+  LF_CONST int kLaws = M::kLaws;
+
+  static LF_FN State identity() { return M::identity(); }
+  static LF_FN X padding() { return X{}; }
+  static LF_FN State combine(State a, State b) { return M::combine(a, b); }
+  static LF_FN Results<Part<X>> finish(State s, Finish<X> how) {
+    const Part<X> result = Function::undo(
+        M::finish(s, Finish<Part<X>>{splat<Part<X>>(1), false}).first, how.parameter);
+    return {result, result};
+  }
+};
+
+template <class X, class M, class Function>
+struct RunFolder<Mapped<X, M, Function>> {
+  template <int N>
+  static LF_FN typename M::State fold(Run<X, typename M::Index, N> run) {
+    Run<Part<X>, typename M::Index, N> mapped;
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) {
+      mapped.value[k] = run.count > k ? Function::of(run.value[k], run.parameter) : M::padding();
+      mapped.position[k] = run.position[k];
+    }
+    mapped.count = run.count;
+    return RunFolder<M>::fold(mapped);
+  }
+};
+
+}  // namespace lanefold

@@ -1,0 +1,124 @@
+"""Derivatives of `lanefold.X`: backward, double backward, forward mode, and under torch.func."""
+
+import math
+
+import lanefold
+import pytest
+import torch
+from torch.func import grad, jacfwd, jacrev, jvp, vmap
+
+from tests.inputs import OPS, SCANS, TAKE_DTYPE, stock
+from tests.marks import on_cpu
+from tests.reference import as_tuple, assert_equal
+
+DIFFERENTIABLE = [op for op in OPS if op not in ("argmax", "argmin", "any", "all")]
+
+
+def inexact(op, **keywords):
+    """The operator as a function with only its differentiable results."""
+
+    def function(x):
+        results = as_tuple(getattr(lanefold, op)(x, **keywords))
+        return tuple(result for result in results if result.dtype != torch.int64)
+
+    return function
+
+
+def check_derivatives(function, x):
+    x.requires_grad_()
+    assert torch.autograd.gradcheck(
+        function, x, check_forward_ad=True, check_batched_forward_grad=True
+    )
+    assert torch.autograd.gradgradcheck(function, x, check_fwd_over_rev=True)
+
+
+@on_cpu
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_against_finite_differences(backend, op):
+    x = torch.randn(2, 3, 2, dtype=torch.float64)
+    check_derivatives(inexact(op, dim=1), x)
+    if op not in SCANS:
+        check_derivatives(inexact(op, dim=(0, -1), keepdim=True), x)
+        check_derivatives(inexact(op), x)
+    if "var" not in op and "std" not in op:
+        check_derivatives(inexact(op, dim=0), torch.tensor(0.7, dtype=torch.float64))
+
+
+@on_cpu
+@pytest.mark.parametrize("op", TAKE_DTYPE)
+def test_complex_numbers_and_zeros(backend, op):
+    check_derivatives(inexact(op, dim=1), torch.randn(2, 5, dtype=torch.complex128))
+    check_derivatives(inexact(op, dim=0, dtype=torch.complex128), torch.randn(3).double())
+    check_derivatives(inexact(op, dim=1), torch.tensor([[3, 0, 5, 0], [2, 4, 0, 7]]).double())
+
+
+@on_cpu
+@pytest.mark.parametrize("order", [0, 1, 2, 3.5, -1, math.inf, -math.inf])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_norms(backend, order, dtype):
+    check_derivatives(inexact("vector_norm", ord=order, dim=1), torch.randn(2, 4, dtype=dtype))
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gradients_are_stocks_in_float64(backend, op, dtype):
+    x = (torch.randperm(3 * 80).view(3, 80) / 256 + 0.5).to(dtype)
+    wide = x.double().requires_grad_()
+    ours = backend.put(x).requires_grad_()
+    result, right = inexact(op, dim=1)(ours)[0], as_tuple(stock(op)(wide, dim=1))[0]
+    weights = torch.rand(right.shape).to(dtype)
+    result.backward(backend.put(weights))
+    right.backward(weights.double())
+    assert ours.grad.dtype == dtype
+    tolerance = (2 if dtype == torch.bfloat16 else 32) * torch.finfo(dtype).eps
+    assert (ours.grad.cpu().double() - wide.grad).abs().max() <= tolerance * wide.grad.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "right"),
+    [
+        (lambda x: lanefold.logcumsumexp(x, 0)[-1], [-math.inf, 0, 0], [0, 0.5, 0.5]),
+        (lambda x: lanefold.logsumexp(x, 0), [-math.inf, -math.inf], [0, 0]),
+        (lanefold.prod, [1e-30, 1e-30], [1e-30, 1e-30]),
+        (lambda x: lanefold.cumprod(x, 0).sum(), [3, 0, 5, 0], [1, 18, 0, 0]),
+        (lanefold.amax, [1, 4, 4, 2], [0, 0.5, 0.5, 0]),
+        (lanefold.nansum, [1, math.nan], [1, 0]),
+        (lanefold.std, [3, 3, 3], [0, 0, 0]),
+        (lanefold.vector_norm, [0, 0], [0, 0]),
+    ],
+)
+def test_hard_gradients(backend, function, x, right):
+    x = torch.tensor(x, dtype=torch.float32, device=backend.device, requires_grad=True)
+    function(x).backward()
+    torch.testing.assert_close(x.grad.cpu(), torch.tensor(right).float(), rtol=2e-7, atol=0)
+
+
+@on_cpu
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_function_transforms_compose(backend, op):
+    def scalar(function):
+        return lambda x: as_tuple(function(x, dim=-1))[0].square().sum()
+
+    ours, theirs = scalar(getattr(lanefold, op)), scalar(stock(op))
+    x = torch.randn(3, 2, 4, dtype=torch.float64)
+    right = torch.stack([torch.autograd.functional.jacobian(theirs, one) for one in x])
+    torch.testing.assert_close(vmap(grad(ours))(x), right)
+    torch.testing.assert_close(jvp(ours, (x[0],), (x[1],))[1], (right[0] * x[1]).sum())
+    hessian = torch.autograd.functional.hessian(theirs, x[0])
+    torch.testing.assert_close(jacfwd(jacrev(ours))(x[0]), hessian)
+
+
+def test_a_sum_keeps_no_tensor_and_others_notice_changes():
+    leaf = torch.ones(3, requires_grad=True)
+    x = leaf * 2
+    total, product = lanefold.cumsum(x, 0), lanefold.prod(x)
+    x.add_(1)
+    total.mul_(2).sum().backward(retain_graph=True)
+    assert_equal(leaf.grad, torch.tensor([12.0, 8, 4]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_out_has_no_gradient():
+    with pytest.raises(RuntimeError, match=r"out=|not implemented"):
+        lanefold.sum(torch.ones(3, requires_grad=True), out=torch.empty(())).backward()
