@@ -37,6 +37,7 @@ class FoldNode final : public Node {
     for (auto& tensor : saved_) tensor.reset_data();
   }
 
+ protected:
   variable_list apply(variable_list&& gradients) override {
     const std::scoped_lock lock(mutex_);
     variable_list tensors;

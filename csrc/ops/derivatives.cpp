@@ -16,6 +16,8 @@ namespace {
 using at::Tensor;
 using plan::Fold;
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 // Calls torch.ops.lanefold.`name`, with defaults for the remaining arguments.
 Tensor call(const char* name, torch::jit::Stack stack) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(
@@ -40,7 +42,7 @@ Tensor conjugate(const Tensor& x) { return x.defined() ? x.conj() : x; }
 
 // exp(x - total), which is 0 for a term of -inf even if the total is -inf too.
 Tensor share(const Tensor& x, const Tensor& total) {
-  return at::where(x == -INFINITY, x.detach(), x - total).exp();
+  return at::where(x == -kInfinity, x.detach(), x - total).exp();
 }
 
 // x / y, or 0 where y is 0.
@@ -113,7 +115,7 @@ class Point {
     if (call_.fold == Fold::kCumprod) return {x_, delayed(exact("cumprod"), dim, 1)};
     if (call_.fold == Fold::kLogcumsumexp) {
       const Tensor totals = exact("logcumsumexp");
-      return {share(delayed(totals, dim, -INFINITY), totals), share(x_, totals)};
+      return {share(delayed(totals, dim, -kInfinity), totals), share(x_, totals)};
     }
     const Tensor taken = y(1) == positions();
     return {taken.logical_not().to(x_.scalar_type()), taken};

@@ -52,7 +52,8 @@ void warn_once(const std::string& cause) {
   static std::mutex mutex;
   static auto& told = *new std::set<std::string>;
   const std::scoped_lock lock(mutex);
-  if (told.insert(cause).second) TORCH_WARN("lanefold hands calls back to torch: ", cause);
+  if (!told.insert(cause).second) return;
+  TORCH_WARN("lanefold hands calls back to torch: ", cause);
 }
 
 class SwappedKernel final : public c10::OperatorKernel {
