@@ -24,6 +24,11 @@ def inexact(op, **keywords):
     return function
 
 
+def with_derivative(op):
+    """An operator with the same first result that every supported torch can differentiate."""
+    return "amin" if op == "aminmax" else op
+
+
 def check_derivatives(function, x):
     x.requires_grad_()
     assert torch.autograd.gradcheck(
@@ -65,7 +70,8 @@ def test_gradients_are_stocks_in_float64(backend, op, dtype):
     x = (torch.randperm(3 * 80).view(3, 80) / 256 + 0.5).to(dtype)
     wide = x.double().requires_grad_()
     ours = backend.put(x).requires_grad_()
-    result, right = inexact(op, dim=1)(ours)[0], as_tuple(stock(op)(wide, dim=1))[0]
+    result = inexact(op, dim=1)(ours)[0]
+    right = as_tuple(stock(with_derivative(op))(wide, dim=1))[0]
     weights = torch.rand(right.shape).to(dtype)
     result.backward(backend.put(weights))
     right.backward(weights.double())
@@ -99,7 +105,7 @@ def test_function_transforms_compose(backend, op):
     def scalar(function):
         return lambda x: as_tuple(function(x, dim=-1))[0].square().sum()
 
-    ours, theirs = scalar(getattr(lanefold, op)), scalar(stock(op))
+    ours, theirs = scalar(getattr(lanefold, op)), scalar(stock(with_derivative(op)))
     x = torch.randn(3, 2, 4, dtype=torch.float64)
     right = torch.stack([torch.autograd.functional.jacobian(theirs, one) for one in x])
     torch.testing.assert_close(vmap(grad(ours))(x), right)

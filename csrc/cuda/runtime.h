@@ -11,6 +11,7 @@ class Runtime final : public gpu::Runtime {
   Runtime(const std::string& driver_library, Compiler compiler, int ordinal);
 
   const plan::Device& device() const override { return device_; }
+  plan::Device& tunable_device() { return device_; }
   std::string_view library() const override;
   gpu::Function build(const std::string& source, const std::string& name) override;
   void clear(gpu::Buffer buffer, gpu::Stream stream) override;

@@ -21,19 +21,23 @@ namespace {
 // Engines are never destroyed: other threads may still be in one while the process exits.
 std::atomic<gpu::Engine*> diversion = nullptr;
 
-gpu::Engine& cuda_engine(c10::DeviceIndex index) {
+struct Cuda {
+  cuda::Runtime runtime;
+  gpu::Engine engine{runtime};
+};
+
+Cuda& cuda_device(c10::DeviceIndex index) {
   static std::mutex mutex;
-  static std::array<gpu::Engine*, std::numeric_limits<c10::DeviceIndex>::max() + 1> engines{};
+  static std::array<Cuda*, std::numeric_limits<c10::DeviceIndex>::max() + 1> devices{};
   const std::scoped_lock lock(mutex);
-  if (engines.at(index) == nullptr) {
+  if (devices.at(index) == nullptr) {
     // By this name the loader finds the NVRTC that torch has already loaded.
     const auto major = at::detail::getCUDAHooks().versionCUDART() / 1000;
     cuda::Compiler compiler("libnvrtc.so." + std::to_string(major),
                             gpu::DiskCache(gpu::DiskCache::default_folder()));
-    engines[index] =
-        new gpu::Engine(*new cuda::Runtime("libcuda.so.1", std::move(compiler), index));
+    devices[index] = new Cuda{{"libcuda.so.1", std::move(compiler), index}};
   }
-  return *engines[index];
+  return *devices[index];
 }
 
 gpu::Engine& mps_engine() {
@@ -74,7 +78,7 @@ void run_on(c10::Device device, const plan::Problem& problem) {
   if (device.is_cuda()) {
     const c10::DeviceGuard guard(device);
     const c10::Stream stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device);
-    run_with(cuda_engine(device.index()), problem, device, stream.native_handle());
+    run_with(cuda_device(device.index()).engine, problem, device, stream.native_handle());
   } else if (device.is_mps()) {
     run_with(mps_engine(), problem, device, nullptr);
   } else if (gpu::Engine* engine = diversion.load()) {
@@ -82,6 +86,11 @@ void run_on(c10::Device device, const plan::Problem& problem) {
   } else {
     cpu::run(problem);
   }
+}
+
+int64_t tune(const std::string& constant, int64_t value) {
+  return std::exchange(plan::constant(cuda_device(0).runtime.tunable_device(), constant),
+                       static_cast<int>(value));
 }
 
 // Sends CPU tensors down the GPU path to `runtime`, or no longer if that is null. This is how a

@@ -18,4 +18,8 @@ inline constexpr std::array kBackends{Backend{"cpu", c10::DispatchKey::CPU},
 
 void run_on(c10::Device device, const plan::Problem& problem);
 
+// Sets a constant of plan/device.h for the first CUDA device, and returns what it was. This is for
+// benchmarks/tune.py: it changes bits, and is not safe beside running calls.
+int64_t tune(const std::string& constant, int64_t value);
+
 }  // namespace lanefold::ops

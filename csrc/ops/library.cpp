@@ -111,6 +111,7 @@ TORCH_LIBRARY(lanefold, library) {
     if (op.returns != Returns::kBoth || op.divisor == Divisor::kNone) define(library, op, true);
   }
   define_recurrence(library);
+  library.def("_tune", tune);
   library.def("_instruction_set", [] { return std::string(cpu::instruction_set().name); });
 }
 

@@ -13,9 +13,6 @@ namespace {
 
 constexpr int kCacheLineBytes = 128;
 constexpr int kWarp = 32;
-constexpr int kLeastFanout = 8;
-// Beyond this many elements in a run, a thread's registers are better spent on occupancy.
-constexpr int kLongestRun = 32;
 // A tile takes this many interleaved lines whole, so that it can be loaded flat.
 constexpr int kNarrowInner = 64;
 
@@ -52,8 +49,7 @@ class Planner {
     const i64 tiles = ceil_div(length_, trip_length(spec_));
     if (tiles == 1) return {spec_};
 
-    // A small team has a lane for few siblings, and every line of the tile looks back.
-    spec_.fanout = std::min(std::max(spec_.team, kLeastFanout), grouping_.fanout);
+    spec_.fanout = std::min(std::max(spec_.team, grouping_.least_fanout), grouping_.fanout);
     for (i64 reach = 1; reach < tiles; reach *= spec_.fanout) ++spec_.levels;
     const i64 groups = ceil_div(lines_, group_lines(spec_, inner_));
     if (groups >= i64{device_.stream_blocks} * device_.multiprocessors) return {spec_};
@@ -104,8 +100,9 @@ class Planner {
     const i64 least_lines =
         inner_ <= kNarrowInner ? ceil_pow2(inner_) : std::min(column_lines, kWarp);
     spec_.team = clamp_pow2(ceil_div(length_, spec_.items), 1, spec_.threads / least_lines);
-    // A block waits for its whole tile, so others must be there to run. Larger states would spill.
-    if (monoid_.state_bytes <= 8) spec_.resident = monoid_.value_bytes == 4 ? 4 : 3;
+    // Larger states would spill.
+    const int quarters = monoid_.state_bytes > 8 ? 2 : monoid_.value_bytes == 4 ? 4 : 3;
+    spec_.resident = std::max(device_.resident_threads * quarters / 4 / spec_.threads, 1);
     // Padding weighs on short runs, so these tiles are half the size.
     spec_.rounds = static_cast<int>(std::max<i64>(most_items / spec_.items / 2, 1));
   }
@@ -168,7 +165,7 @@ class Planner {
     const int pack = choose_input_pack(kAlong);
     const i64 packs = length_ / pack;
     const int full = full_pack(problem_, kInput);
-    const int most_items = std::min(grouping_.row_loads * full, kLongestRun) / pack;
+    const int most_items = std::min(grouping_.row_loads * full, grouping_.longest_run) / pack;
     // A team's first load covers a sector, if the row does.
     const int least_team = clamp_pow2(packs, 1, kSectorBytes / kPackBytes * full / pack);
     spec_.team = clamp_pow2(ceil_div(packs, most_items), least_team, spec_.threads);
