@@ -25,6 +25,8 @@ if platform.system() == "Darwin":
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
+    # Few processors stop at this one, and the build should not wait on it.
+    INSTRUCTION_SETS["baseline"] = ["-O1"]
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = [
         *INSTRUCTION_SETS["avx2"],

@@ -30,7 +30,7 @@ def steps(folder: Path, rehearse: bool) -> list[tuple[int, list[Stage]]]:
     backend, device = ("emulated_cuda", "cpu") if rehearse else ("cuda", "cuda")
     python = [sys.executable]
     pytest = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--backend", backend]
-    workers = str(min(os.cpu_count() or 1, 12))
+    workers = str(min(os.cpu_count() or 1, 16))
 
     def sanitized(tool: str) -> Stage:
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
@@ -50,16 +50,22 @@ def steps(folder: Path, rehearse: bool) -> list[tuple[int, list[Stage]]]:
         )
 
     build = Stage("build", [*python, "setup.py", "build_ext", "--inplace"])
-    suite = Stage("suite", [*pytest, "-n", workers, "-m", "not download", "--ignore", OPINFO])
+    suite = Stage(
+        "suite",
+        [*pytest, "-n", workers, "--dist", "worksteal", "-m", "not download", "--ignore", OPINFO],
+        # With a thread for every core in every worker, the references on the CPU would crawl.
+        {"OMP_NUM_THREADS": "2"},
+    )
     # Stock takes seconds over some large cases, so each monoid is timed only once.
     sweep = ["sweep", "--megabytes", "8" if rehearse else "256"]
     sweep += ["--only", "^(cumsum|cumprod|cummax|sum|prod|amax|max|var)_[^m]"]
+    options = ["--device", device, "--seconds", "0.02", "--no-rivals", *sweep[1:3]]
     return [
-        (180, [build, Stage("cub", [*python, "-m", "benchmarks.cub_library"])]),
-        (120, [suite]),
-        (40, [sanitized(tool) for tool in ("memcheck", "racecheck", "synccheck")]),
-        (55, [benchmark("workloads")]),
-        (75, [benchmark("sweep", *sweep)]),
+        (160, [build, Stage("cub", [*python, "-m", "benchmarks.cub_library"])]),
+        (175, [suite, *map(sanitized, ("memcheck", "racecheck", "synccheck"))]),
+        (35, [benchmark("workloads")]),
+        (70, [benchmark("sweep", *sweep)]),
+        (35, [Stage("options", [*python, "-m", "benchmarks.options", *options])]),
     ]
 
 

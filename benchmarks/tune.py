@@ -4,6 +4,7 @@ import argparse
 import csv
 import itertools
 import multiprocessing
+import os
 import re
 import statistics
 from collections.abc import Iterator
@@ -12,15 +13,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from benchmarks import cases, contenders
 from benchmarks.timing import Contender
 
 CUDA = torch.device("cuda")
 ALTERNATIVES = [
-    *("threads=128", "threads=512,staged_bytes=64", "staged_bytes=64", "stream_blocks=4"),
-    *("resident_threads=1536", "row_loads=8,longest_run=64", "column_loads=4"),
-    *("column_bytes=256", "least_fanout=32", "unsplit_trips=16", "split_blocks=1024"),
+    *("threads=128,staged_bytes=320", "staged_bytes=100", "resident_threads=1024"),
+    *("stream_blocks=2", "fanout=16", "least_fanout=16", "column_bytes=256"),
+    *("row_loads=4", "column_loads=4", "costly_trips=1", "unsplit_trips=16", "split_blocks=1056"),
 ]
 
 
@@ -45,19 +47,18 @@ def tuned(setting: str) -> Iterator[None]:
             torch.ops.lanefold._tune(name, value)
 
 
-def compile_kernels(case: cases.Case, setting: str) -> None:
+def compile_kernels(setting: str, case: cases.Case) -> None:
     """Fills the disk cache. A setting may ask for more than a block can have."""
     layout = case.make_input(torch.device("meta"))
     x = torch.empty_strided(layout.shape, layout.stride(), dtype=case.dtype, device=CUDA)
     with tuned(setting), suppress(RuntimeError):
         contenders.wrapper(case, x).call()
-    torch.cuda.synchronize()
 
 
-def device_microseconds(contender: Contender, calls: int = 10) -> float:
+def device_microseconds(contender: Contender, calls: int = 6) -> float:
     """The GPU's time for a call. The calls queue behind a sleep, so the host's does not count."""
     contender.call()
-    times = []
+    times: list[float] = []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(1_000_000)
@@ -94,17 +95,27 @@ def main() -> None:
     chosen = [case for case in candidates() if args.only.search(case.name)]
 
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_kernels, *zip(*itertools.product(chosen, settings), strict=True)))
-    results = [shares_of_copy(case, settings) for case in chosen]
+        # Many settings leave a case's kernels as they were, and in this order find them cached.
+        jobs = zip(*itertools.product(settings, chosen), strict=True)
+        list(
+            tqdm(
+                pool.map(compile_kernels, *jobs),
+                "compiling",
+                len(chosen) * len(settings),
+                mininterval=5,
+            )
+        )
 
-    if args.csv:
-        with args.csv.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["case", "dtype", "copy", "default", *args.settings])
-            for case, (floor, shares) in zip(chosen, results, strict=True):
-                writer.writerow([case.name, case.dtype, *(f"{n:.2f}" for n in (floor, *shares))])
+    results = []
+    with (args.csv or Path(os.devnull)).open("w", newline="", buffering=1) as file:
+        writer = csv.writer(file)
+        writer.writerow(["case", "dtype", "copy", "default", *args.settings])
+        for case in tqdm(chosen, "timing", mininterval=5):
+            floor, shares = shares_of_copy(case, settings)
+            writer.writerow([case.name, case.dtype, *(f"{n:.2f}" for n in (floor, *shares))])
+            results.append(shares)
     for k, setting in enumerate(args.settings, 1):
-        gains = {c: s[k] / s[0] for c, (_, s) in zip(chosen, results, strict=True) if s[k] > 0}
+        gains = {c: s[k] / s[0] for c, s in zip(chosen, results, strict=True) if s[k] > 0}
         if not gains:
             print(f"{setting:40} does not compile")
             continue

@@ -1,5 +1,7 @@
 """Checks what lanefold gives for a case against stock torch in float64."""
 
+import math
+
 import lanefold
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ def verify(case: Case, x: Tensor) -> None:
     if lanefold.stats() != {case.op: lanefold.OpStats(served=1)}:
         raise AssertionError(f"{case.name} was not served: {lanefold.stats()}")
 
+    on_gpu = not x.is_cpu
     if x.is_mps:  # which has no float64
         x, results = x.cpu(), tuple(result.cpu() for result in results)
     op, keywords = case.function, case.keywords()
@@ -31,9 +34,11 @@ def verify(case: Case, x: Tensor) -> None:
             wrong = result != right
         else:
             # One rounding to the result's type, and the accumulator's over a deep tree. A product
-            # rounds once for each factor, which averages out to the root of their number.
+            # rounds once for each factor. Near 1 those roundings lean one way, by about a
+            # twentieth of eps each, so that a GPU's float32 drifts in proportion to the length.
             kind = torch.finfo(result.dtype)
-            steps = 64 + (x.numel() ** 0.5 if "prod" in case.op else 0)
+            length = math.prod(x.shape[dim] for dim in case.dims or range(x.dim()))
+            steps = 64 + ((length**0.5 + length / 8 * on_gpu) if "prod" in case.op else 0)
             relative = kind.eps + steps * min(kind.eps, torch.finfo(torch.float32).eps)
             allowed = relative * torch.maximum(magnitude.abs(), right.abs()) + kind.tiny
             wrong = ~((result - right).abs() <= allowed)

@@ -7,6 +7,7 @@ SPREADS = ["var", "std", "var_mean", "std_mean"]
 SELECTIONS = ["amax", "amin", "max", "min", "argmax", "argmin", "aminmax", "any", "all"]
 REDUCTIONS = ["sum", "mean", "prod", "nansum", "logsumexp", "vector_norm", *SELECTIONS, *SPREADS]
 OPS = SCANS + REDUCTIONS
+DIFFERENTIABLE = [op for op in OPS if op not in ("argmax", "argmin", "any", "all")]
 TAKE_DTYPE = ["cumsum", "cumprod", "sum", "mean", "prod"]
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]

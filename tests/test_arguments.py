@@ -89,7 +89,6 @@ BAD_CALLS = {
     "float indices": lambda t, new: t.argmax(new(3), 0, out=new()),
     "var into integers": lambda t, new: t.var(new(3), 0, out=new().long()),
     "out overlaps itself": lambda t, new: t.cumsum(new(3), 0, out=new(1).expand(3)),
-    "out overlaps the input": lambda t, new: t.cumsum((x := new(4))[1:], 0, out=x[:-1]),
     "dim of a wrong type": lambda t, new: t.cumsum(new(3), 0.5),
 }
 
@@ -110,6 +109,14 @@ def test_raises_what_stock_raises_and_writes_nothing(backend, name):
         BAD_CALLS[name](torch, new)
     assert str(swapped.value) == str(raised.value)
     assert all((tensor == 3).all() for tensor in made)
+
+
+def test_a_cumsum_refuses_an_out_that_overlaps_its_input(backend):
+    """So does stock on the CPU. On CUDA it does not look."""
+    x = torch.ones(4, device=backend.device)
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        lanefold.cumsum(x[1:], 0, out=x[:-1])
+    assert (x == 1).all()
 
 
 @pytest.mark.parametrize("op", WITH_OUT)

@@ -1,6 +1,8 @@
 """Building, caching and launching kernels."""
 
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import lanefold
@@ -94,9 +96,10 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
 
 @on_cuda
 def test_work_goes_on_the_current_stream_with_no_sync(backend):
-    lanefold.cumsum(torch.ones(backend.long, device="cuda"), 0)
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
+        # Loading a kernel, torch's too, waits for the device.
+        lanefold.cumsum(torch.zeros(backend.long, device="cuda").add_(1), 0)
         x = torch.zeros(backend.long, device="cuda")
         torch.cuda._sleep(500_000_000)
         result = lanefold.cumsum(x.add_(1), 0)
@@ -135,3 +138,14 @@ def test_backward_runs_on_autograds_thread_and_the_forward_stream(backend):
     side.synchronize()
     assert_equal(x.grad, 2 * torch.arange(backend.long, 0, -1.0))
     assert lanefold.stats()["cumsum"].served == 2
+
+
+@on_cuda
+def test_bad_offsets_trip_an_assertion(backend):
+    program = """if True:
+        import lanefold, torch
+        offsets = torch.tensor([0, 2**30, 8], device="cuda")
+        lanefold.cumsum(torch.ones(8, device="cuda"), 0, offsets=offsets).cpu()"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "offsets must rise" in result.stderr
+    assert "device-side assert" in result.stderr

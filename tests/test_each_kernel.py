@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.inputs import lay_out
+from tests.options import Drawer, check_reduction, check_scan
 from tests.reference import check
 
 
@@ -27,3 +28,11 @@ from tests.reference import check
 )
 def test_kernel(backend, op, dtype, layout):
     check(backend, op, *lay_out(layout, op, dtype, backend.long))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_options(backend, seed):
+    scan, reduction = [("cumsum", "mean"), ("cummax", "max"), ("linear_recurrence", "sum")][seed]
+    for shape in ([3, backend.long // 30], [2, backend.long // 300, 35]):
+        check_scan(backend, scan, *Drawer(seed, backend, scan).scan(shape, 1), return_state=True)
+        check_reduction(backend, reduction, *Drawer(seed, backend, reduction).reduction(shape, 1))

@@ -12,16 +12,22 @@ from benchmarks.contenders import traffic
 from tests import nvrtc
 from tests.emulator import emulate
 from tests.marks import needs_emulator, needs_nvrtc
+from tests.options import call
 
 pytestmark = needs_emulator
 
 MULTIPROCESSORS, APPLE_CORES = 132, 40
 LARGE = [
-    *cases.sweep(256 << 20, torch.float32),
+    # Those left out differ from another only in a comparison or a root.
+    *(
+        case
+        for case in cases.sweep(256 << 20, torch.float32)
+        if not re.search("min$|std|all", case.op)
+    ),
     *(
         case
         for case in cases.sweep(256 << 20, torch.bfloat16)
-        if not re.search("min|std|all|nan", case.op)
+        if case.op in ("cumsum", "cummax", "sum", "max", "var")
     ),
     *(
         case
@@ -82,7 +88,9 @@ def test_plans_fill_the_card_with_little_scratch(case):
 def test_machine_code_for_sm_90(case):
     codes = [nvrtc.machine_code(launch.source, 90) for launch in launches(case)]
     assert [code.stack_bytes for code in codes] == [0] * len(codes)
-    assert re.search(r"LDG\.E\.128", codes[0].text)
+    # A variance of 16-bit columns has registers for only four of them.
+    narrower = "columns_Moments" in launches(case)[0].name and case.dtype.itemsize == 2
+    assert re.search(rf"LDG(STS)?\.E(\.BYPASS)?\.{64 if narrower else 128}", codes[0].text)
     assert case.op not in cases.SCANS or re.search(r"STG\.E\.128", codes[0].text)
     assert codes[0].registers <= 128  # so that two blocks fit a multiprocessor
 
@@ -140,3 +148,21 @@ def test_traffic_is_near_the_minimum(op, dtype, shape, dim, platform):
     assert least <= sum(launch.moved for launch in gpu.launches) <= bound * least
     # A warp's request that is not aligned to sectors touches one more, of 16 or so.
     assert sum(32 * launch.sectors for launch in gpu.launches) <= (bound + 0.1) * least
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("shape", [(2**24,), (2**22, 3), (2**12, 2**12)], ids=str)
+@pytest.mark.parametrize("op", ["cumsum", "cummax", "linear_recurrence", "mean"])
+def test_options_compile_without_spills(op, shape):
+    x, mask = torch.empty(shape), torch.empty(shape, dtype=torch.bool)
+    offsets = {"offsets": torch.tensor([0, shape[0]])}
+    variants = [{"where": mask}, offsets]
+    if op != "mean":
+        variants = [
+            {"reset": mask, "reverse": True},
+            {**offsets, "initial": 1, "return_state": True},
+        ]
+    with emulate("cuda", shrunk=False, executes=False) as gpu:
+        for options in variants:
+            call(op, x, 0, **options, **{"a": x} if op == "linear_recurrence" else {})
+    assert {nvrtc.machine_code(launch.source, 90).stack_bytes for launch in gpu.launches} == {0}

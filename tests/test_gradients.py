@@ -7,11 +7,9 @@ import pytest
 import torch
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
 
-from tests.inputs import OPS, SCANS, TAKE_DTYPE, stock
+from tests.inputs import DIFFERENTIABLE, SCANS, TAKE_DTYPE, stock
 from tests.marks import on_cpu
 from tests.reference import as_tuple, assert_equal
-
-DIFFERENTIABLE = [op for op in OPS if op not in ("argmax", "argmin", "any", "all")]
 
 
 def inexact(op, **keywords):

@@ -85,7 +85,7 @@ class TestKnownAnswers:
             ("argmax", torch.int32, "a.position < b.position", "a.position > b.position"),
             ("sum", torch.int64, HIGH_WORDS, "for (u32 k = 0; k < 1; ++k)"),
             ("cumprod", torch.bfloat16, "bfloat16_bits(x))", "bfloat16_bits(-x))"),
-            ("cumsum", torch.bool, "node * C::kFanout", "node * C::kFanout + 1"),
+            ("cumsum", torch.bool, "+ 1) * C::kFanout - 1;", "+ 1) * C::kFanout - 2;"),
             ("amax", torch.float32, " || a != a", ""),
         ],
     )

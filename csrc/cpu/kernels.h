@@ -13,6 +13,7 @@ struct Plane {
   std::byte* data;
   i64 pitch;
   i64 layer_pitch = 0;
+  bool repeats = false;  // whether a row is one element over and over; for gains, weights and flags
 };
 
 enum Layout : u8 {
@@ -27,12 +28,14 @@ enum Layout : u8 {
 
 // Only columns come in several layers, each with lines and states of its own.
 struct Block {
-  plan::PerOperand<Plane> plane;
-  i64 layers;
-  i64 rows;
-  i64 width;
-  i64 position;      // along the axis, of the first element
-  double parameter;  // see `Finish`
+  explicit Block(const plan::Problem& problem) : problem(problem) {}
+
+  const plan::Problem& problem;  // for its options
+  plan::PerOperand<Plane> plane{};
+  i64 layers = 1;
+  i64 rows = 1;
+  i64 width = 1;
+  i64 position = 0;  // of the first element, in the direction of travel
 };
 
 // A state holds `lanes` lines side by side. Row scans alone have one state for each line.
@@ -45,23 +48,31 @@ struct Kernels {
 
   void (*clear)(void* states, i64 count);
   void (*merge)(void* states, const void* later, i64 count);
+  // Reads `width` seeds for each layer.
+  void (*seed)(const Block& block, void* states);
 
-  // These are null for a layout that has no loop. Each appends the block to `states`; for a scan
-  // that is the running total, and `carries` (which may be null) goes in front of every output.
-  void (*fold[kLayouts])(const Block& block, void* states);
-  void (*scan[kLayouts])(const Block& block, void* states, const void* carries);
+  // These are null for a layout that has no loop. Each appends the block to `states`. A scan writes
+  // results if the block has a plane for them, with `carries` (which may be null) in front of each.
+  void (*fold[kLayouts])(const Block& block, void* states, const void* carries);
 
-  // Writes `width` results for each layer.
-  void (*finish)(const Block& block, const void* states, bool root);
+  // Writes `width` results, or a scan's states, for each layer.
+  void (*finish)(const Block& block, const void* states);
 };
 
 // Casts adjacent elements as torch does. A pair is cast only to a pair or to bool.
 using Converter = void (*)(const std::byte* from, std::byte* to, i64 count);
 
+// Each loop takes seconds to compile, so those with a mask or segments exist for fewer dtypes. This
+// is the one that they hold an element as.
+constexpr plan::Dtype wrapped_dtype(plan::Job job, plan::Dtype element) {
+  if (!plan::is_floating(plan::part_of(element))) return plan::Dtype::kLong;
+  return job == plan::Job::kReduce && plan::size_of(element) == 2 ? plan::Dtype::kFloat : element;
+}
+
 struct InstructionSet {
   const char* name;
-  const Kernels& (*scan)(plan::Fold, plan::Dtype);
-  const Kernels& (*reduce)(plan::Fold, plan::Dtype);
+  const Kernels& (*scan)(plan::Fold, plan::Dtype, bool segmented);
+  const Kernels& (*reduce)(plan::Fold, plan::Dtype, bool masked);
   Converter (*converter)(plan::Dtype from, plan::Dtype to);
 };
 
@@ -69,11 +80,11 @@ struct InstructionSet {
 const InstructionSet& instruction_set();
 
 // Each set's code has a namespace to itself, or the linker could mix their inline functions.
-#define LF_DECLARE_INSTRUCTION_SET(name)                  \
-  namespace name {                                        \
-  const Kernels& scan_kernels(plan::Fold, plan::Dtype);   \
-  const Kernels& reduce_kernels(plan::Fold, plan::Dtype); \
-  Converter converter(plan::Dtype from, plan::Dtype to);  \
+#define LF_DECLARE_INSTRUCTION_SET(name)                        \
+  namespace name {                                              \
+  const Kernels& scan_kernels(plan::Fold, plan::Dtype, bool);   \
+  const Kernels& reduce_kernels(plan::Fold, plan::Dtype, bool); \
+  Converter converter(plan::Dtype from, plan::Dtype to);        \
   }
 LF_DECLARE_INSTRUCTION_SET(baseline)
 LF_DECLARE_INSTRUCTION_SET(avx2)

@@ -12,7 +12,6 @@ namespace {
 
 using plan::ceil_div;
 using plan::Dtype;
-using plan::Job;
 using plan::round_up;
 
 // Less work than this for each thread does not repay waking it.
@@ -33,23 +32,34 @@ constexpr i64 kShortColumns = 256;
 // With this many groups for each thread, an odd one hardly matters.
 constexpr i64 kGroupsPerThread = 8;
 
-const Kernels& choose_kernels(const plan::Problem& problem) {
+// Flags that are made from offsets take a byte of their buffer for each position.
+constexpr i64 kMostFlags = 16 << 10;
+
+const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment) {
   const InstructionSet& set = instruction_set();
-  const auto find = plan::job_of(problem.fold) == Job::kScan ? set.scan : set.reduce;
-  const Kernels& kernels = find(problem.fold, problem.element);
-  const bool outgrown = (kernels.laws & (kIndexed | kScaled)) && kernels.index_bytes == 4 &&
+  const auto find = problem.is_scan() ? set.scan : set.reduce;
+  const bool wrapped =
+      problem.is_scan() ? problem.is_segmented() && !by_segment : problem.is_masked();
+  const Kernels& kernels = find(problem.fold, problem.element, wrapped);
+  const bool outgrown = ((kernels.laws & (kIndexed | kScaled)) || problem.counts) &&
+                        kernels.index_bytes == 4 &&
                         problem.length() > plan::narrow_index_reach(kernels.laws);
   if (!outgrown) return kernels;
-  return find(problem.fold, plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong);
+  return find(problem.fold, plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong,
+              wrapped);
 }
 
 }  // namespace
 
 Partition::Partition(const plan::Problem& problem)
-    : problem(problem), kernels(choose_kernels(problem)), length(problem.length()) {
+    : problem(problem),
+      by_segment(problem.has(kOffsets) &&
+                 (!problem.is_scan() || problem.has(kSeed) || problem.has(kState))),
+      kernels(choose_kernels(problem, by_segment)),
+      length(problem.length()) {
   const i64 least =
       std::max({kChunkElements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
-  const bool serial = (kernels.laws & kSerial) && plan::job_of(problem.fold) == Job::kScan;
+  const bool serial = (kernels.laws & kSerial) && problem.is_scan();
   chunk = serial ? length : round_up(least, kWholeRuns);
   chunks = ceil_div(length, chunk);
   choose_across();
@@ -79,26 +89,27 @@ void Partition::choose_across() {
 }
 
 void Partition::choose_staging() {
-  const bool scan = plan::job_of(problem.fold) == Job::kScan;
-  for (int operand = 0; operand < kOperands; ++operand) {
-    const bool along_axis = !problem.columns && (scan || operand == kInput);
-    const plan::Dim& width = along_axis ? problem.axis.back() : across;
-    const bool gaps = (width.size > 1 && width.stride[operand] != 1) ||
-                      (layout > kColumns && (scan || operand == kInput) &&
-                       problem.axis.back().stride[operand] != across.size);
-    staged[operand] = problem.data[operand] != nullptr &&
-                      (gaps || problem.dtype[operand] != kernels.dtype[operand]);
+  for (const Operand operand : plan::kAllOperands) {
+    if (!problem.has(operand)) continue;
+    if (!problem.follows_axis(operand)) {
+      staged[operand] = operand != kOffsets && ((across.size > 1 && across.stride[operand] != 1) ||
+                                                problem.dtype[operand] != kernels.dtype[operand]);
+      continue;
+    }
+    const plan::Dim& width = problem.columns ? across : problem.axis.back();
+    const bool may_repeat = operand >= kGain && layout <= kColumns;
+    const i64 step = width.stride[operand];
+    const bool gaps = (width.size > 1 && step != 1 && !(step == 0 && may_repeat)) ||
+                      (layout > kColumns && problem.axis.back().stride[operand] != across.size);
+    staged[operand] = gaps || problem.dtype[operand] != kernels.dtype[operand] ||
+                      (gathered && !is_result(operand)) ||
+                      (operand == kInput && problem.element != kernels.dtype[kInput]);
+    buffered |= staged[operand];
   }
-  staged[kInput] |= gathered || problem.element != kernels.dtype[kInput];
-}
-
-bool Partition::one_state_per_line() const {
-  return plan::job_of(problem.fold) == Job::kScan && !problem.columns;
 }
 
 void Partition::choose_groups() {
-  const bool scan = plan::job_of(problem.fold) == Job::kScan;
-  const bool buffered = staged[kInput] || (scan && std::ranges::count(staged, true) > 0);
+  const bool scan = problem.is_scan();
   const i64 run = gathered ? length : problem.axis.back().size;
   threads = static_cast<int>(
       std::clamp<i64>(problem.lines() * length / kElementsPerThread, 1, thread_count()));
@@ -132,12 +143,13 @@ void Partition::choose_groups() {
 
   const i64 buffer_rows = kStagedElements / group_lines / kWholeRuns * kWholeRuns;
   piece = !buffered ? length : problem.columns ? buffer_rows : kStagedElements;
+  if (problem.has(kOffsets)) piece = std::min(piece, kMostFlags);
 }
 
 // Groups of few columns and few positions would cost more to set up than to fold.
 void Partition::choose_layers() {
   const i64 elements = across.size * length;
-  if (!problem.columns || groups_across_ > 1 || outer.rank() == 0 || split ||
+  if (!problem.columns || groups_across_ > 1 || outer.rank() == 0 || split || by_segment ||
       std::ranges::count(staged, true) > 0) {
     return;
   }

@@ -28,6 +28,9 @@ class Partition {
   Group group(i64 index) const;
 
   const plan::Problem& problem;
+  // Whether each segment is folded on its own, as it has a seed or a result. Otherwise offsets
+  // become flags, a block at a time.
+  bool by_segment;
   const Kernels& kernels;
   plan::Dim across;         // the kept dim that a group's lines lie along
   plan::Dim layers{1, {}};  // one that it may span too, if it has few columns
@@ -36,7 +39,8 @@ class Partition {
 
   // Whether the axis has runs so short that a block should span several of them.
   bool gathered;
-  plan::PerOperand<bool> staged;
+  plan::PerOperand<bool> staged{};
+  bool buffered = false;  // whether any that follows the axis is
 
   i64 length;
   i64 piece;  // the most positions in a block
@@ -49,12 +53,13 @@ class Partition {
   // Whether threads share the chunks of a group.
   bool split;
 
+  bool one_state_per_line() const { return problem.is_scan() && !problem.columns; }
+
  private:
   void choose_across();
   void choose_staging();
   void choose_groups();
   void choose_layers();
-  bool one_state_per_line() const;
 
   i64 groups_across_;
   i64 group_layers_ = 1;

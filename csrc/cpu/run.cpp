@@ -8,9 +8,12 @@
 
 #include "cpu/host.h"
 #include "cpu/walker.h"
+#include "plan/arithmetic.h"
 
 namespace lanefold::cpu {
 namespace {
+
+constexpr i64 kSlicesPerThread = 8;
 
 // Calls `task(walker, index)` for every index below `count`.
 template <class Task>
@@ -23,132 +26,174 @@ void for_each_task(const Partition& partition, i64 count, Task task) {
   parallel_for(count, partition.threads, std::cref(work));
 }
 
-i64 chunk_start(const Partition& partition, i64 chunk) {
-  return std::min(chunk * partition.chunk, partition.length);
-}
-
-void fold_chunk(const Partition& partition, Walker& walker, const Group& group, i64 chunk,
-                void* total) {
-  partition.kernels.clear(total, group.states);
-  walker.fold(group, chunk_start(partition, chunk), chunk_start(partition, chunk + 1), total);
-}
-
-// The totals of every group's first `chunks` chunks.
-class ChunkTotals {
+// Positions that fold together: a whole line, or one segment of it. Chunks count from its start.
+class Span {
  public:
-  ChunkTotals(const Partition& partition, i64 chunks)
-      : partition_(partition),
-        chunks_(chunks),
-        bytes_(partition.group(0).states * partition.kernels.state_bytes),
-        scratch_(partition.groups * chunks * bytes_) {
-    for_each_task(partition, partition.groups * chunks, [&](Walker& walker, i64 task) {
-      // Neighbouring groups of columns share pages, so they stay on one thread.
-      const i64 group = partition.problem.columns ? task % partition.groups : task / chunks;
-      const i64 chunk = partition.problem.columns ? task / partition.groups : task % chunks;
-      GroupStates total;
-      fold_chunk(partition, walker, partition.group(group), chunk, &total);
-      std::memcpy(at(group, chunk), &total, bytes_);
+  explicit Span(const Partition& partition)
+      : partition_(partition), end_(partition.length), chunks_(partition.chunks) {}
+
+  Span(const Partition& partition, i64 segment) : partition_(partition), segment_(segment) {
+    const plan::Problem& problem = partition.problem;
+    const i64 length = problem.offset(segment + 1) - problem.offset(segment);
+    begin_ =
+        problem.reverse ? partition.length - problem.offset(segment + 1) : problem.offset(segment);
+    end_ = begin_ + length;
+    chunks_ = length <= partition.chunk ? 1 : plan::ceil_div(length, partition.chunk);
+  }
+
+  i64 length() const { return end_ - begin_; }
+  bool can_split() const { return chunks_ > 1; }
+
+  void stream(Walker& walker, const Group& group) const {
+    GroupStates total;
+    if (partition_.problem.is_scan()) return scan_chunks(walker, group, 0, chunks_, total);
+    GroupStates next;
+    fold_chunk(walker, group, 0, total);
+    for (i64 chunk = 1; chunk < chunks_; ++chunk) {
+      fold_chunk(walker, group, chunk, next);
+      partition_.kernels.merge(&total, &next, group.states);
+    }
+    walker.finish(group, segment_, &total);
+  }
+
+  void stream() const {
+    for_each_task(partition_, partition_.groups,
+                  [&](Walker& walker, i64 index) { stream(walker, partition_.group(index)); });
+  }
+
+  // A scan's last part needs the totals of all others. A reduction is one part that has nothing
+  // left to do.
+  void split() const {
+    const bool scan = partition_.problem.is_scan();
+    const i64 even = partition_.threads / std::gcd<i64>(partition_.threads, partition_.groups);
+    const i64 parts = scan ? std::min(even, chunks_) : 1;
+    const auto part_start = [&](i64 part) { return scan ? part * chunks_ / parts : chunks_; };
+    const ChunkTotals totals(*this, part_start(parts - 1));
+    for_each_task(partition_, partition_.groups * parts, [&](Walker& walker, i64 task) {
+      const Group group = partition_.group(task / parts);
+      const i64 first = part_start(task % parts);
+      GroupStates carry;
+      if (first > 0) totals.sum(task / parts, first, carry);
+      if (!scan) return walker.finish(group, segment_, &carry);
+      scan_chunks(walker, group, first, part_start(task % parts + 1), carry);
     });
   }
 
-  // The total of a group's first `count` chunks, one at least.
-  void sum(i64 group, i64 count, void* total) const {
-    const i64 states = partition_.group(group).states;
-    std::memcpy(total, at(group, 0), bytes_);
-    for (i64 chunk = 1; chunk < count; ++chunk) {
-      partition_.kernels.merge(total, at(group, chunk), states);
+ private:
+  // The totals of every group's first `chunks` chunks.
+  class ChunkTotals {
+   public:
+    ChunkTotals(const Span& span, i64 chunks)
+        : partition_(span.partition_),
+          chunks_(chunks),
+          bytes_(partition_.group(0).states * partition_.kernels.state_bytes),
+          scratch_(partition_.groups * chunks * bytes_) {
+      const bool columns = partition_.problem.columns;
+      for_each_task(partition_, partition_.groups * chunks, [&](Walker& walker, i64 task) {
+        // Neighbouring groups of columns share pages, so they stay on one thread.
+        const i64 group = columns ? task % partition_.groups : task / chunks;
+        const i64 chunk = columns ? task / partition_.groups : task % chunks;
+        GroupStates total;
+        span.fold_chunk(walker, partition_.group(group), chunk, total);
+        std::memcpy(at(group, chunk), &total, bytes_);
+      });
     }
+
+    // The total of a group's first `count` chunks, one at least.
+    void sum(i64 group, i64 count, GroupStates& total) const {
+      const i64 states = partition_.group(group).states;
+      std::memcpy(&total, at(group, 0), bytes_);
+      for (i64 chunk = 1; chunk < count; ++chunk) {
+        partition_.kernels.merge(&total, at(group, chunk), states);
+      }
+    }
+
+   private:
+    std::byte* at(i64 group, i64 chunk) const {
+      return scratch_.data() + (group * chunks_ + chunk) * bytes_;
+    }
+
+    const Partition& partition_;
+    i64 chunks_;
+    i64 bytes_;
+    Scratch scratch_;
+  };
+
+  i64 start_of(i64 chunk) const { return std::min(begin_ + chunk * partition_.chunk, end_); }
+
+  // The seed is part of the first chunk.
+  void fold_chunk(Walker& walker, const Group& group, i64 chunk, GroupStates& total) const {
+    chunk == 0 ? walker.start(group, segment_, &total)
+               : partition_.kernels.clear(&total, group.states);
+    walker.fold(group, start_of(chunk), start_of(chunk + 1), &total);
   }
 
- private:
-  std::byte* at(i64 group, i64 chunk) const {
-    return scratch_.data() + (group * chunks_ + chunk) * bytes_;
+  // Scans the chunks in [first, last). Unless `first` is 0, `carry` is the total of those before.
+  void scan_chunks(Walker& walker, const Group& group, i64 first, i64 last,
+                   GroupStates& carry) const {
+    const plan::Problem& problem = partition_.problem;
+    const Kernels& kernels = partition_.kernels;
+    const bool one_block = !problem.columns && chunks_ == 1 && length() <= partition_.piece &&
+                           problem.axis.rank() == 1 && !problem.has(kWeight);
+    if (one_block && !problem.has(kSeed) && !problem.has(kState)) {
+      return walker.scan(group, begin_, end_, nullptr, nullptr);
+    }
+    if (first == 0) {
+      walker.start(group, segment_, &carry);
+      walker.scan(group, begin_, start_of(++first), &carry, nullptr);
+    }
+    if (kernels.laws & kExact) {
+      walker.scan(group, start_of(first), start_of(last), &carry, nullptr);
+      first = last;
+    }
+    GroupStates running;
+    for (i64 chunk = first; chunk < last; ++chunk) {
+      kernels.clear(&running, group.states);
+      walker.scan(group, start_of(chunk), start_of(chunk + 1), &running, &carry);
+      kernels.merge(&carry, &running, group.states);
+    }
+    if (last == chunks_) walker.finish(group, segment_, &carry);
   }
 
   const Partition& partition_;
+  i64 segment_ = 0;
+  i64 begin_ = 0;
+  i64 end_;
   i64 chunks_;
-  i64 bytes_;
-  Scratch scratch_;
 };
 
-void stream_reduce(const Partition& partition) {
-  for_each_task(partition, partition.groups, [&](Walker& walker, i64 index) {
-    const Group group = partition.group(index);
-    GroupStates total;
-    GroupStates next;
-    fold_chunk(partition, walker, group, 0, &total);
-    for (i64 chunk = 1; chunk < partition.chunks; ++chunk) {
-      fold_chunk(partition, walker, group, chunk, &next);
-      partition.kernels.merge(&total, &next, group.states);
+// A task takes the segments that begin in one slice of the axis. One that is longer than a slice
+// waits until all threads can share it.
+void run_by_segment(const Partition& partition) {
+  const plan::Problem& problem = partition.problem;
+  const i64 slices = partition.threads > 1 ? kSlicesPerThread * partition.threads : 1;
+  const i64 slice = partition.length / slices + 1;
+  const auto is_shared = [&](const Span& span) { return span.length() > slice; };
+  const auto first_in = [&](i64 number) {
+    return std::min(problem.first_offset_from(number * slice), problem.segments);
+  };
+  for_each_task(partition, partition.groups * slices, [&](Walker& walker, i64 task) {
+    const Group group = partition.group(task % partition.groups);
+    const i64 end = first_in(task / partition.groups + 1);
+    for (i64 segment = first_in(task / partition.groups); segment < end; ++segment) {
+      const Span span(partition, segment);
+      if (!is_shared(span)) span.stream(walker, group);
     }
-    walker.finish(group, &total);
   });
-}
-
-void split_reduce(const Partition& partition) {
-  const ChunkTotals totals(partition, partition.chunks);
-  for_each_task(partition, partition.groups, [&](Walker& walker, i64 index) {
-    GroupStates total;
-    totals.sum(index, partition.chunks, &total);
-    walker.finish(partition.group(index), &total);
-  });
-}
-
-// Scans the chunks in [first, last). Unless `first` is 0, `carry` is the total of those before.
-void scan_chunks(const Partition& partition, Walker& walker, const Group& group, i64 first,
-                 i64 last, GroupStates& carry) {
-  const Kernels& kernels = partition.kernels;
-  if (!partition.problem.columns && partition.chunks == 1 && partition.length <= partition.piece) {
-    return walker.scan(group, 0, partition.length, nullptr, nullptr);
+  for (i64 number = 0; number < slices; ++number) {
+    const i64 last = first_in(number + 1) - 1;
+    if (last < first_in(number)) continue;
+    const Span span(partition, last);
+    if (is_shared(span)) partition.split&& span.can_split() ? span.split() : span.stream();
   }
-  if (first == 0) {
-    kernels.clear(&carry, group.states);
-    walker.scan(group, 0, chunk_start(partition, ++first), &carry, nullptr);
-  }
-  if (kernels.laws & kExact) {
-    return walker.scan(group, chunk_start(partition, first), chunk_start(partition, last), &carry,
-                       nullptr);
-  }
-  GroupStates running;
-  for (i64 chunk = first; chunk < last; ++chunk) {
-    kernels.clear(&running, group.states);
-    walker.scan(group, chunk_start(partition, chunk), chunk_start(partition, chunk + 1), &running,
-                &carry);
-    kernels.merge(&carry, &running, group.states);
-  }
-}
-
-void stream_scan(const Partition& partition) {
-  for_each_task(partition, partition.groups, [&](Walker& walker, i64 index) {
-    GroupStates carry;
-    scan_chunks(partition, walker, partition.group(index), 0, partition.chunks, carry);
-  });
-}
-
-void split_scan(const Partition& partition) {
-  const i64 even = partition.threads / std::gcd<i64>(partition.threads, partition.groups);
-  const i64 parts = std::min(even, partition.chunks);
-  const auto part_start = [&](i64 part) { return part * partition.chunks / parts; };
-  const ChunkTotals totals(partition, part_start(parts - 1));
-  for_each_task(partition, partition.groups * parts, [&](Walker& walker, i64 task) {
-    const i64 group = task / parts;
-    const i64 part = task % parts;
-    GroupStates carry;
-    if (part > 0) totals.sum(group, part_start(part), &carry);
-    scan_chunks(partition, walker, partition.group(group), part_start(part), part_start(part + 1),
-                carry);
-  });
 }
 
 }  // namespace
 
 void run(const plan::Problem& problem) {
   const Partition partition(problem);
-  if (plan::job_of(problem.fold) == plan::Job::kScan) {
-    partition.split ? split_scan(partition) : stream_scan(partition);
-  } else {
-    partition.split ? split_reduce(partition) : stream_reduce(partition);
-  }
+  if (partition.by_segment) return run_by_segment(partition);
+  partition.split ? Span(partition).split() : Span(partition).stream();
 }
 
 }  // namespace lanefold::cpu

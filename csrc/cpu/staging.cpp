@@ -1,6 +1,8 @@
 #include "cpu/staging.h"
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 #include <utility>
 
 namespace lanefold::cpu {
@@ -46,6 +48,12 @@ void convert_plane(Plane to, plan::Dtype to_dtype, Plane from, plan::Dtype from_
     convert(from.data + row * from.pitch * plan::size_of(from_dtype),
             to.data + row * to.pitch * plan::size_of(to_dtype), width);
   }
+}
+
+void clamp_to(plan::Dtype dtype, Plane plane, i64 count) {
+  const auto [lowest, highest] = plan::range_of(dtype);
+  for (i64& x : std::span(reinterpret_cast<i64*>(plane.data), count))
+    x = std::clamp(x, lowest, highest);
 }
 
 }  // namespace lanefold::cpu

@@ -27,4 +27,7 @@ void copy_window(Window to, Window from, i64 rows, i64 width, int bytes);
 void convert_plane(Plane to, plan::Dtype to_dtype, Plane from, plan::Dtype from_dtype, i64 rows,
                    i64 width);
 
+// Brings `count` adjacent int64 into the range of an integer dtype.
+void clamp_to(plan::Dtype dtype, Plane plane, i64 count);
+
 }  // namespace lanefold::cpu

@@ -1,142 +1,243 @@
 #include "cpu/walker.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace lanefold::cpu {
+namespace {
 
 using plan::size_of;
 
-Walker::Walker(const Partition& partition)
-    : partition_(partition), problem_(partition.problem), kernels_(partition.kernels) {}
+// A plane that has this everywhere.
+template <class T>
+Plane constant_plane(const T& value) {
+  return {reinterpret_cast<std::byte*>(const_cast<T*>(&value)), 0, 0, true};
+}
+constexpr boolean kTrue{1};
+constexpr Pair<double> kZero{};
 
-Window Walker::window(Operand operand, const Group& group, i64 position) const {
-  if (problem_.data[operand] == nullptr) return {};
-  const i64 offset = group.offset[operand] + problem_.axis.offsets(position)[operand];
-  std::byte* data = problem_.data[operand] + offset * size_of(problem_.dtype[operand]);
-  const i64 along = problem_.axis.back().stride[operand];
+}  // namespace
+
+Walker::Walker(const Partition& partition)
+    : partition_(partition),
+      problem_(partition.problem),
+      kernels_(partition.kernels),
+      block_(problem_) {}
+
+Window Walker::window(Operand operand, const Group& group, i64 place) const {
+  const plan::Dims& axis = problem_.axis;
+  const i64 along = axis.back().stride[operand];
   const i64 across = partition_.across.stride[operand];
+  const i64 offset =
+      group.offset[operand] + (axis.rank() == 1 ? place * along : axis.offsets(place)[operand]);
+  std::byte* data = problem_.data[operand] + offset * size_of(problem_.dtype[operand]);
   return problem_.columns ? Window{data, along, across} : Window{data, across, along};
 }
 
-i64 Walker::read(Block& block, const Group& group, i64 begin, i64 end) {
+Window Walker::end_window(Operand operand, const Group& group, i64 segment) const {
+  const i64 offset = group.offset[operand] + segment * problem_.segment_stride[operand];
+  return {problem_.data[operand] + offset * size_of(problem_.dtype[operand]), 0,
+          partition_.across.stride[operand]};
+}
+
+i64 Walker::place_of(i64 begin, i64 count) const {
+  return problem_.reverse ? partition_.length - begin - count : begin;
+}
+
+i64 Walker::read(const Group& group, i64 begin, i64 end) {
   i64 count = std::min(end - begin, partition_.piece);
   if (problem_.axis.rank() > 1 && !partition_.gathered) {
     const i64 run = problem_.axis.back().size;
     count = std::min(count, run - begin % run);
   }
-  block.position = begin;
-  block.parameter = problem_.parameter;
-  block.layers = group.layers;
-  block.rows = problem_.columns ? count : group.lines;
-  block.width = problem_.columns ? group.lines : count;
-  if (partition_.staged[kInput]) {
-    block.plane[kInput] = stage_input(block, group, count);
-  } else {
-    // A lone row passes for one of a dense batch, so that it takes the same path.
-    const Window from = window(kInput, group, begin);
-    const bool lone = !problem_.columns && partition_.across.size == 1;
-    block.plane[kInput] = {from.data, lone ? block.width : from.row_stride,
-                           partition_.layers.stride[kInput]};
+  // Weights lie one position ahead, so the last position has none, and a block to itself.
+  const bool weighted = problem_.has(kWeight) && begin + 1 < partition_.length;
+  if (weighted) count = std::min(count, partition_.length - 1 - begin);
+
+  block_.position = begin;
+  block_.layers = group.layers;
+  block_.rows = problem_.columns ? count : group.lines;
+  block_.width = problem_.columns ? group.lines : count;
+  const i64 place = place_of(begin, count);
+  block_.plane[kInput] = input(kInput, group, place, count);
+  if (kernels_.laws & kGated) block_.plane[kGain] = input(kGain, group, place, count);
+  if (kernels_.laws & kAdjoint) {
+    block_.plane[kWeight] =
+        weighted ? input(kWeight, group, place_of(begin + 1, count), count) : constant_plane(kZero);
+  }
+  if (kernels_.laws & (kMasked | kSegmented)) {
+    block_.plane[kFlags] = problem_.has(kFlags) ? input(kFlags, group, place, count)
+                           : problem_.is_scan() ? heads(place, count)
+                                                : constant_plane(kTrue);
   }
   return count;
 }
 
-Plane Walker::stage_input(const Block& block, const Group& group, i64 count) {
-  const int bytes = size_of(problem_.dtype[kInput]);
-  const Window from = window(kInput, group, block.position);
-  Plane plane{from.data, from.row_stride};
-  Plane free{buffer_[kInput].bytes, block.width};
+Plane Walker::input(Operand operand, const Group& group, i64 place, i64 count) {
+  const Window from = window(operand, group, place);
+  // A lone row passes for one of a dense batch, so that it takes the same path.
+  const bool lone = !problem_.columns && partition_.across.size == 1;
+  const Plane plane{from.data, lone ? block_.width : from.row_stride,
+                    partition_.layers.stride[operand], operand >= kGain && from.step == 0};
+  if (!partition_.staged[operand]) return plane;
 
-  const bool gaps =
-      from.step != 1 || (partition_.layout > kColumns && from.row_stride != block.width);
-  if (partition_.gathered || gaps) {
-    const plan::Dims& axis = problem_.axis;
-    const i64 run = axis.back().size;
-    const i64 pitch = problem_.columns ? block.width : 1;  // of a position in the buffer
-    for (i64 done = 0; done < count;) {
-      const i64 position = block.position + done;
-      const Window source = window(kInput, group, position);
-      std::byte* target = free.data + done * pitch * bytes;
-      i64 taken = std::min(count - done, run - position % run);
-      if (group.lines == 1 && taken == run && axis.rank() > 1) {
-        // A lone line takes many short runs in one copy.
-        const plan::Dim& next = axis[axis.rank() - 2];
-        const i64 runs = std::min((count - done) / run, next.size - position / run % next.size);
-        copy_window({target, run, 1},
-                    {source.data, next.stride[kInput], axis.back().stride[kInput]}, runs, run,
-                    bytes);
-        taken *= runs;
-      } else {
-        copy_window({target, block.width, 1}, source, problem_.columns ? taken : group.lines,
-                    problem_.columns ? group.lines : taken, bytes);
-      }
-      done += taken;
+  const bool narrow = partition_.layout > kColumns;
+  const bool gaps = partition_.gathered || (plane.repeats ? narrow : from.step != 1) ||
+                    (narrow && from.row_stride != block_.width);
+  if (gaps)
+    return convert(operand, gather(operand, group, place, count), block_.rows, block_.width);
+  Plane cast = convert(operand, plane, plane.pitch == 0 && !narrow ? 1 : block_.rows,
+                       plane.repeats ? 1 : block_.width);
+  cast.repeats = plane.repeats;
+  if (plane.pitch == 0) cast.pitch = 0;
+  return cast;
+}
+
+Plane Walker::gather(Operand operand, const Group& group, i64 place, i64 count) {
+  const int bytes = size_of(problem_.dtype[operand]);
+  const plan::Dims& axis = problem_.axis;
+  const i64 run = axis.back().size;
+  const i64 pitch = problem_.columns ? block_.width : 1;  // of a position in the buffer
+  for (i64 done = 0; done < count;) {
+    const i64 position = place + done;
+    const Window source = window(operand, group, position);
+    std::byte* target = buffer_[operand].bytes + done * pitch * bytes;
+    i64 taken = std::min(count - done, run - position % run);
+    if (group.lines == 1 && taken == run && axis.rank() > 1) {
+      // A lone line takes many short runs in one copy.
+      const plan::Dim& next = axis[axis.rank() - 2];
+      const i64 runs = std::min((count - done) / run, next.size - position / run % next.size);
+      copy_window({target, run, 1},
+                  {source.data, next.stride[operand], axis.back().stride[operand]}, runs, run,
+                  bytes);
+      taken *= runs;
+    } else {
+      copy_window({target, block_.width, 1}, source, problem_.columns ? taken : group.lines,
+                  problem_.columns ? group.lines : taken, bytes);
     }
-    plane = free;
+    done += taken;
   }
+  return {buffer_[operand].bytes, block_.width};
+}
 
-  plan::Dtype dtype = problem_.dtype[kInput];
-  for (const plan::Dtype next : {problem_.element, kernels_.dtype[kInput]}) {
+// The input is cast twice if the loops hold it wider than `dtype=` asks. The result lies in the
+// operand's own buffer, as the next operand may need the spare one.
+Plane Walker::convert(Operand operand, Plane plane, i64 rows, i64 width) {
+  const Plane own{buffer_[operand == kSeed ? kInput : operand].bytes, width};
+  const Plane spare{spare_.bytes, width};
+  plan::Dtype dtype = problem_.dtype[operand];
+  for (const plan::Dtype next :
+       {operand == kInput ? problem_.element : dtype, kernels_.dtype[operand]}) {
     if (next == dtype) continue;
-    free.data = plane.data == spare_.bytes ? buffer_[kInput].bytes : spare_.bytes;
-    convert_plane(free, next, plane, dtype, block.rows, block.width);
+    const Plane free = plane.data == own.data ? spare : own;
+    convert_plane(free, next, plane, dtype, rows, width);
     plane = free;
     dtype = next;
   }
-  return plane;
+  if (plane.data != spare.data) return plane;
+  std::memcpy(own.data, spare.data, rows * width * size_of(dtype));
+  return own;
 }
 
-template <class Write>
-void Walker::deliver(Block& block, const plan::PerOperand<Window>& targets, Write write) {
-  for (const Operand result : {kFirst, kSecond}) {
-    block.plane[result] = partition_.staged[result]
-                              ? Plane{buffer_[result].bytes, block.width}
-                              : Plane{targets[result].data, targets[result].row_stride,
-                                      partition_.layers.stride[result]};
+// A reverse scan meets a segment at its last element.
+Plane Walker::heads(i64 place, i64 count) {
+  std::byte* flags = buffer_[kFlags].bytes;
+  std::memset(flags, 0, count);
+  const i64 first = place + (problem_.reverse ? 1 : 0);
+  for (i64 k = problem_.first_offset_from(first); k <= problem_.segments; ++k) {
+    const i64 head = problem_.offset(k) - first;
+    if (head >= count) break;
+    flags[head] = std::byte{1};
   }
-  write();
-  for (const Operand result : {kFirst, kSecond}) {
-    if (!partition_.staged[result]) continue;
-    const Window& target = targets[result];
-    const plan::Dtype dtype = problem_.dtype[result];
-    Plane plane = block.plane[result];
-    if (dtype != kernels_.dtype[result]) {
-      plane = target.step == 1 ? Plane{target.data, target.row_stride}
-                               : Plane{spare_.bytes, block.width};
-      convert_plane(plane, dtype, block.plane[result], kernels_.dtype[result], block.rows,
-                    block.width);
-    }
-    if (plane.data != target.data) {
-      copy_window(target, {plane.data, plane.pitch, 1}, block.rows, block.width, size_of(dtype));
-    }
+  return {flags, problem_.columns ? 1 : 0, 0, problem_.columns};
+}
+
+Plane Walker::output(Operand operand, Window target) {
+  if (partition_.staged[operand]) return {buffer_[operand].bytes, block_.width};
+  return {target.data, target.row_stride, partition_.layers.stride[operand]};
+}
+
+void Walker::deliver(Operand operand, Plane plane, Window target, i64 rows, i64 width) {
+  if (!partition_.staged[operand]) return;
+  const plan::Dtype dtype = problem_.dtype[operand];
+  if (dtype != kernels_.dtype[operand]) {
+    const bool wraps = problem_.fold == plan::Fold::kTotal ||
+                       problem_.fold == plan::Fold::kCumsum || problem_.fold == plan::Fold::kProd ||
+                       problem_.fold == plan::Fold::kCumprod;
+    // The identity of an extreme that is held wide lies beyond the range of its elements.
+    if (!wraps && kernels_.dtype[operand] == plan::Dtype::kLong)
+      clamp_to(problem_.element, plane, rows * width);
+    const Plane cast =
+        target.step == 1 ? Plane{target.data, target.row_stride} : Plane{spare_.bytes, width};
+    convert_plane(cast, dtype, plane, kernels_.dtype[operand], rows, width);
+    plane = cast;
+  }
+  if (plane.data != target.data) {
+    copy_window(target, {plane.data, plane.pitch, 1}, rows, width, size_of(dtype));
   }
 }
 
 void Walker::fold(const Group& group, i64 begin, i64 end, void* states) {
-  Block block{};
+  block_.plane[kFirst].data = nullptr;
   while (begin < end) {
-    begin += read(block, group, begin, end);
-    kernels_.fold[partition_.layout](block, states);
+    begin += read(group, begin, end);
+    kernels_.fold[partition_.layout](block_, states, nullptr);
   }
 }
 
 void Walker::scan(const Group& group, i64 begin, i64 end, void* states, const void* carries) {
-  Block block{};
   while (begin < end) {
-    const plan::PerOperand<Window> targets{
-        {{}, window(kFirst, group, begin), window(kSecond, group, begin)}};
-    begin += read(block, group, begin, end);
-    deliver(block, targets, [&] { kernels_.scan[partition_.layout](block, states, carries); });
+    const i64 count = read(group, begin, end);
+    const auto target = [&](Operand result) {
+      return window(result, group, place_of(begin, count));
+    };
+    for (const Operand result : {kFirst, kSecond}) {
+      if (problem_.has(result)) block_.plane[result] = output(result, target(result));
+    }
+    kernels_.fold[partition_.layout](block_, states, carries);
+    for (const Operand result : {kFirst, kSecond}) {
+      if (!partition_.staged[result]) continue;
+      deliver(result, block_.plane[result], target(result), block_.rows, block_.width);
+    }
+    begin += count;
   }
 }
 
-void Walker::finish(const Group& group, const void* states) {
-  plan::PerOperand<Window> targets{};
-  for (const Operand result : {kFirst, kSecond}) {
-    targets[result] = {window(result, group, 0).data, 0, partition_.across.stride[result]};
+void Walker::shape_ends(const Group& group) {
+  block_.layers = partition_.one_state_per_line() ? group.lines : group.layers;
+  block_.width = partition_.one_state_per_line() ? 1 : group.lines;
+}
+
+void Walker::start(const Group& group, i64 segment, void* states) {
+  if (!problem_.has(kSeed)) return kernels_.clear(states, group.states);
+  const Window from = end_window(kSeed, group, segment);
+  Plane plane{from.data, 0, partition_.layers.stride[kSeed]};
+  if (partition_.staged[kSeed]) {
+    copy_window({spare_.bytes, 0, 1}, from, 1, group.lines, size_of(problem_.dtype[kSeed]));
+    plane = convert(kSeed, {spare_.bytes, 0}, 1, group.lines);
   }
-  Block block{{}, group.layers, 1, group.lines, 0, problem_.parameter};
-  deliver(block, targets, [&] { kernels_.finish(block, states, problem_.root); });
+  if (partition_.one_state_per_line()) plane.layer_pitch = 1;
+  shape_ends(group);
+  block_.plane[kSeed] = plane;
+  kernels_.seed(block_, states);
+}
+
+void Walker::finish(const Group& group, i64 segment, const void* states) {
+  const auto is_end = [&](Operand result) {
+    return problem_.has(result) && !problem_.follows_axis(result);
+  };
+  if (problem_.is_scan() && !problem_.has(kState)) return;
+  shape_ends(group);
+  for (const Operand result : {kFirst, kSecond, kState}) {
+    if (!is_end(result)) continue;
+    block_.plane[result] = output(result, end_window(result, group, segment));
+    if (partition_.one_state_per_line()) block_.plane[result].layer_pitch = 1;
+  }
+  kernels_.finish(block_, states);
+  for (const Operand result : {kFirst, kSecond, kState}) {
+    if (!is_end(result) || !partition_.staged[result]) continue;
+    deliver(result, block_.plane[result], end_window(result, group, segment), 1, group.lines);
+  }
 }
 
 }  // namespace lanefold::cpu

@@ -1,5 +1,7 @@
 #include "cuda/runtime.h"
 
+#include <algorithm>
+
 namespace lanefold::cuda {
 
 template <class Error>
@@ -65,10 +67,10 @@ void Runtime::launch(gpu::Function function, i64 blocks, int threads, const gpu:
                      std::span<const i64> arguments, gpu::Stream stream) {
   bind_context();
   // The driver copies each parameter from where these point.
-  gpu::Buffers pointers = buffers;
-  const auto address = [&](int buffer) { return static_cast<void*>(&pointers[buffer].data); };
-  std::array<void*, 5> parameters{address(kInput), address(kFirst), address(kSecond),
-                                  address(gpu::kScratch), const_cast<i64*>(arguments.data())};
+  std::array<void*, std::tuple_size_v<gpu::Buffers>> pointers{};
+  std::ranges::transform(buffers, pointers.begin(), &gpu::Buffer::data);
+  std::array<void*, 2> parameters{static_cast<void*>(pointers.data()),
+                                  const_cast<i64*>(arguments.data())};
   check(driver_.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.data(),
                                nullptr));
 }

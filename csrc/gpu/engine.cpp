@@ -28,7 +28,8 @@ void Engine::run(const plan::KernelSpecs& specs, const plan::Problem& problem,
   }
 
   Buffers buffers{};
-  for (const Operand operand : {kInput, kFirst, kSecond}) {
+  for (const Operand operand : plan::kAllOperands) {
+    if (problem.tensor[operand] == nullptr) continue;
     buffers[operand] = {problem.data[operand], problem.extent(operand), problem.tensor[operand]};
   }
   if (plan.scratch_bytes > 0) buffers[kScratch] = allocate(plan.scratch_bytes);

@@ -12,7 +12,7 @@
 
 namespace lanefold::gpu {
 
-// Device memory that a kernel may touch: the three operands, then scratch.
+// Device memory that a kernel may touch: the operands, then scratch.
 struct Buffer {
   void* data;
   i64 bytes;

@@ -14,8 +14,11 @@ constexpr const char* kDtypeNames[] = {LF_DTYPES(LF_FIRST_WORD)};
 constexpr const char* kTypeNames[] = {LF_DTYPES(LF_SECOND_WORD)};
 #undef LF_FIRST_WORD
 #undef LF_SECOND_WORD
-constexpr const char* kOperandNames[] = {"Input", "First", "Second"};
-constexpr const char* kAccessNames[] = {"kAbsent", "kAlong", "kAcross", "kFlat", "kUnaligned"};
+constexpr const char* kOperandNames[] = {"Input",  "First", "Second", "State",  "Gain",
+                                         "Weight", "Flags", "Seed",   "Offsets"};
+constexpr const char* kAccessNames[] = {"kAbsent", "kAlong",    "kAcross",    "kFlat", "kUnaligned",
+                                        "kDirect", "kConstant", "kImmediate", "kEnds"};
+constexpr const char* kImageNames[] = {"kPaddedRows", "kWideColumns", "kDense"};
 constexpr const char* kScheduleNames[] = {"kStream", "kSplit", "kRescan", "kSinglePass"};
 
 template <class Enum>
@@ -43,23 +46,30 @@ std::string entry_source(const plan::KernelSpec& spec) {
 
   alias("Element", name(kTypeNames, spec.element));
   alias("Index", spec.wide_index ? "i64" : "i32");
-  alias("Monoid",
-        std::string("Monoids<Element, GpuTarget<Index>>::") + name(kFoldNames, spec.fold));
-  for (int operand = 0; operand < kOperands; ++operand) {
-    const std::string prefix = kOperandNames[operand];
-    alias(prefix, name(kTypeNames, spec.dtype[operand]));
-    constant("Access", prefix + "Access", name(kAccessNames, spec.access[operand]));
-    constant("int", prefix + "Pack", spec.pack[operand]);
+  alias("Fold", std::string("Monoids<Element, GpuTarget<Index>>::") + name(kFoldNames, spec.fold));
+  out << "  using Monoid = Wrapped<Fold, " << spec.masked << ", " << spec.segmented << ">;\n";
+  for (const Operand operand : plan::kAllOperands) {
+    out << "  using " << kOperandNames[operand] << " = Port<"
+        << name(kTypeNames, spec.dtype[operand]) << ", k" << kOperandNames[operand] << ", "
+        << name(kAccessNames, spec.access[operand]) << ", " << int{spec.pack[operand]} << ">;\n";
   }
   constant("Schedule", "Schedule", name(kScheduleNames, spec.schedule));
   constant("bool", "Columns", spec.columns);
-  constant("bool", "SeveralSlabs", spec.several_slabs);
+  constant("bool", "Reverse", spec.reverse);
+  constant("bool", "Exclusive", spec.exclusive);
+  constant("bool", "IgnoresNan", spec.ignores_nan);
+  constant("Image", "Image", name(kImageNames, spec.image));
+  constant("bool", "Transposes", spec.transposes);
+  constant("bool", "FirstInPlace", spec.first_in_place);
+  constant("bool", "SecondInPlace", spec.second_in_place);
+  constant("int", "StagedLines", spec.staged_lines);
   constant("int", "KeptRank", spec.kept_rank);
   constant("int", "AxisRank", spec.axis_rank);
   constant("int", "Threads", spec.threads);
   constant("int", "Resident", spec.resident);
   constant("int", "Team", spec.team);
   constant("int", "Items", spec.items);
+  constant("int", "Batch", spec.batch);
   constant("int", "Rounds", spec.rounds);
   constant("int", "Levels", spec.levels);
   constant("int", "Fanout", spec.fanout);

@@ -1,7 +1,7 @@
 // From a line and a position to memory.
 //
 // Every kernel is a template over a configuration C, which gpu/source.cpp writes from the
-// `KernelSpec` of plan/launch.h. C::Index counts lines and positions; offsets are always 64-bit.
+// `KernelSpec` of plan/kernels.h. C::Index counts lines and positions; offsets are always 64-bit.
 #pragma once
 
 #include "kernels/arguments.h"
@@ -11,11 +11,28 @@ namespace lanefold {
 template <class C>
 using Args = Arguments<C::kKeptRank, C::kAxisRank>;
 
+// A kernel's way to one operand, in packs of N elements.
+template <class T, Operand kItsOperand, Access kItsAccess, int N>
+struct Port {
+  using Type = T;
+  LF_CONST Operand kOperand = kItsOperand;
+  LF_CONST Access kAccess = kItsAccess;
+  LF_CONST int kPack = N;
+  LF_CONST bool kPresent = kAccess != kAbsent;
+  LF_CONST bool kStaged = kAccess == kAlong || kAccess == kAcross || kAccess == kFlat;
+};
+
 template <class C>
 struct Buffers {
-  LF_GLOBAL const typename C::Input* input;
-  LF_GLOBAL typename C::First* first;
-  LF_GLOBAL typename C::Second* second;
+  LF_GLOBAL const typename C::Input::Type* input;
+  LF_GLOBAL typename C::First::Type* first;
+  LF_GLOBAL typename C::Second::Type* second;
+  LF_GLOBAL typename C::State::Type* state;
+  LF_GLOBAL const typename C::Gain::Type* gain;
+  LF_GLOBAL const typename C::Weight::Type* weight;
+  LF_GLOBAL const typename C::Flags::Type* flags;
+  LF_GLOBAL const typename C::Seed::Type* seed;
+  LF_GLOBAL const typename C::Offsets::Type* offsets;
   LF_GLOBAL u64* scratch;
 };
 
@@ -51,8 +68,10 @@ LF_FN i64 line_offset(LF_CONSTANT Args<C>& args, Operand operand, typename C::In
   return offset_of<C::kKeptRank>(line, args.kept, operand);
 }
 
+// Positions count in the direction of travel.
 template <class C>
 LF_FN i64 position_offset(LF_CONSTANT Args<C>& args, Operand operand, typename C::Index position) {
+  if (C::kReverse) position = static_cast<typename C::Index>(args.geometry.length) - 1 - position;
   return offset_of<C::kAxisRank>(position, args.axis, operand);
 }
 

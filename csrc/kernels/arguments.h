@@ -6,17 +6,37 @@
 
 namespace lanefold {
 
-// A fold reads one tensor and writes up to two.
-enum Operand : int { kInput, kFirst, kSecond, kOperands };
+// The tensors of a fold. Only the input is always there.
+enum Operand : int {
+  kInput,
+  kFirst,  // and `kSecond`: the results
+  kSecond,
+  kState,   // a scan's last carry, unrounded
+  kGain,    // of a recurrence
+  kWeight,  // of an adjoint, which reads it one position ahead
+  kFlags,   // the heads of a scan's segments, or the elements that a reduction keeps
+  kSeed,    // the initial value
+  kOffsets,
+  kOperands
+};
+
+LF_FN bool is_result(Operand operand) { return operand >= kFirst && operand <= kState; }
 
 // How a kernel reaches an operand.
-enum Access : int {
-  kAbsent,    // a result that is not wanted
-  kAlong,     // by aligned packs that lie along the axis
-  kAcross,    // by aligned packs that lie across lines
-  kFlat,      // a tile is one stretch of memory, at any alignment
-  kUnaligned  // by packs put together from single elements
+enum Access : u8 {
+  kAbsent,
+  kAlong,      // by aligned packs that lie along the axis
+  kAcross,     // by aligned packs that lie across lines
+  kFlat,       // a tile is one stretch of memory, at any alignment
+  kUnaligned,  // by packs put together from single elements
+  kDirect,     // each thread moves its own elements, with no stage
+  kConstant,   // it is the same all along a line
+  kImmediate,  // it is one number, which comes in the arguments
+  kEnds,       // it has one element for each line, or for each segment of a line
 };
+
+// How a tile lies in shared memory. See kernels/stage.h.
+enum Image : int { kPaddedRows, kWideColumns, kDense };
 
 enum Schedule : int {
   kStream,      // a block walks its lines from end to end
@@ -24,6 +44,9 @@ enum Schedule : int {
   kRescan,      // a block scans one tile from the totals that earlier launches left
   kSinglePass,  // a block scans one tile from the totals that other blocks publish meanwhile
 };
+
+// A scan's scratch begins with a counter, which has a cache line to itself.
+enum : int { kTicketWords = 16 };
 
 // Divides numbers below 2^31 by a multiplication (Granlund and Montgomery).
 struct Divisor {
@@ -46,15 +69,22 @@ struct Geometry {
   Divisor parts;
   i64 level;  // of the tree of tiles, for a launch that totals one
 
-  // For `kFlat`: lines that are interleaved, the elements that they have in one tile, and each
-  // operand's address in elements, modulo 16 bytes.
+  // For `kDense`: the lines that are interleaved. For `kFlat`: each operand's address in elements,
+  // modulo 16 bytes.
   Divisor inner;
-  Divisor slab;
   i64 phase[kOperands];
+
+  i64 segments;
+  i64 segment_stride[kOperands];
 
   // See `Finish`. The parameter comes as the bits of a Value.
   i64 parameter;
   i64 root;
+  i64 counts;
+
+  // For `kImmediate`, as they would lie in memory.
+  i64 gain[2];
+  i64 seed[2];
 };
 
 template <int kKeptRank, int kAxisRank>

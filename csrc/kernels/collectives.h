@@ -2,7 +2,7 @@
 // several. Every thread of the block takes part, each with its own team. Operands stay in order.
 #pragma once
 
-#include "monoids/monoid.h"
+#include "monoids/wrappers.h"
 
 namespace lanefold {
 
@@ -64,18 +64,42 @@ struct Carries {
   }
 };
 
-// For teams of kTeam adjacent threads.
-template <class M, int kThreads, int kTeam>
+// What lies beyond a head is dropped once here, and not for every element.
+template <class M, int kLevels>
+struct Carries<Segmented<M>, kLevels> {
+  using State = typename Segmented<M>::State;
+  using Inner = Carries<M, kLevels>;
+  Inner inner;
+  bool headed;
+
+  static LF_FN Carries none() { return {Inner::none(), false}; }
+  static LF_FN void push(LF_THREAD Carries& carries, int k, State left) {
+    if (carries.headed) return;
+    Inner::push(carries.inner, k, left.inner);
+    carries.headed = left.headed != 0;
+  }
+  static LF_FN State start(Carries carries) { return {Inner::start(carries.inner), 0}; }
+  static LF_FN State apply(Carries carries, State state) {
+    return {choose(state.headed != 0, state.inner, Inner::apply(carries.inner, state.inner)),
+            state.headed};
+  }
+};
+
+// For teams of kTeam threads that lie kStride apart.
+template <class M, int kThreads, int kTeam, int kStride = 1>
 struct TeamScan {
   using State = typename M::State;
-  LF_CONST u32 kLanes = kTeam < kWarpSize ? kTeam : kWarpSize;
+  LF_CONST u32 kReach = kTeam * kStride;
+  LF_CONST u32 kPitch = kStride < kWarpSize ? kWarpSize : kStride;
+  // A team has this many threads in each of this many warps.
+  LF_CONST u32 kLanes = kReach < kPitch ? kTeam : kPitch / kStride;
   LF_CONST u32 kWarps = kTeam / kLanes;
   LF_CONST int kLaneLevels = Log2<kLanes>::kValue;
   LF_CONST int kLevels = kLaneLevels + (kWarps > 1 ? 1 : 0);
 
   // A barrier must separate two scans that use the same one.
   struct Shared {
-    State warp_total[kThreads / kWarpSize];
+    State warp_total[kWarps > 1 ? kThreads / kLanes : 1];
   };
 
   // Pushes the first kLevels carries, and returns the team's total to all of it.
@@ -85,25 +109,27 @@ struct TeamScan {
     // At each level, the right half of a group takes the total of the left.
     LF_UNROLL
     for (int level = 0; level < kLaneLevels; ++level) {
-      const u32 width = 1U << level;
-      const State left = shuffle(state, (tid & ~(2 * width - 1)) + width - 1);
+      const u32 width = kStride << level;
+      const State left = shuffle(state, (tid & ~width) | (width - kStride));
       if ((tid & width) != 0) {
         state = M::combine(left, state);
         Carries<M, N>::push(carries, level, left);
       }
     }
     if (kTeam == 1) return state;
-    if (kWarps == 1) return shuffle(state, tid | (kLanes - 1));
+    const u32 last = tid | (kLanes - 1) * kStride;
+    if (kWarps == 1) return shuffle(state, last);
 
-    const u32 warp = tid / kWarpSize;
-    if (tid % kWarpSize == kWarpSize - 1) shared.warp_total[warp] = state;
+    const u32 warp = tid / kPitch % kWarps;
+    LF_SHARED State* totals = shared.warp_total + tid / kReach * kWarps * kStride + tid % kStride;
+    if (tid == last) totals[warp * kStride] = state;
     block_barrier();
     State left = M::identity();
-    State total = M::identity();
+    State total = totals[0];
     LF_UNROLL
-    for (u32 k = 0; k < kWarps; ++k) {
-      if (k == warp % kWarps) left = total;
-      total = M::combine(total, shared.warp_total[warp - warp % kWarps + k]);
+    for (u32 k = 1; k < kWarps; ++k) {
+      if (k == warp) left = total;
+      total = M::combine(total, totals[k * kStride]);
     }
     Carries<M, N>::push(carries, kLaneLevels, left);
     return total;

@@ -48,22 +48,44 @@ struct Codec<bf16> {
   }
 };
 
+LF_FN Array<u32, 4> words_of(u64 low, u64 high = 0) {
+  return {{static_cast<u32>(low), static_cast<u32>(low >> 32), static_cast<u32>(high),
+           static_cast<u32>(high >> 32)}};
+}
+LF_FN u64 low_bits(Array<u32, 4> words) { return u64{words.at[1]} << 32 | words.at[0]; }
+
 // One aligned access. Fewer than 16 bytes use the low words.
 template <int kBytes>
 struct Transfer {
   using Word = Either<kBytes == 8, u64, Either<kBytes == 4, u32, Either<kBytes == 2, u16, u8>>>;
   static LF_FN Array<u32, 4> load(LF_GLOBAL const void* from) {
-    const u64 bits = *static_cast<LF_GLOBAL const Word*>(from);
-    return {{static_cast<u32>(bits), static_cast<u32>(bits >> 32), 0, 0}};
+    return words_of(*static_cast<LF_GLOBAL const Word*>(from));
   }
   static LF_FN void store(LF_GLOBAL void* to, Array<u32, 4> words) {
-    *static_cast<LF_GLOBAL Word*>(to) = static_cast<Word>(u64{words.at[1]} << 32 | words.at[0]);
+    *static_cast<LF_GLOBAL Word*>(to) = static_cast<Word>(low_bits(words));
   }
 };
 template <>
 struct Transfer<16> {
   static LF_FN Array<u32, 4> load(LF_GLOBAL const void* from) { return load_16_bytes(from); }
   static LF_FN void store(LF_GLOBAL void* to, Array<u32, 4> words) { store_16_bytes(to, words); }
+};
+
+// The same in shared memory.
+template <int kBytes>
+struct SharedTransfer {
+  using Word = typename Transfer<kBytes>::Word;
+  static LF_FN Array<u32, 4> load(LF_SHARED const void* from) {
+    return words_of(*static_cast<LF_SHARED const Word*>(from));
+  }
+  static LF_FN void store(LF_SHARED void* to, Array<u32, 4> words) {
+    *static_cast<LF_SHARED Word*>(to) = static_cast<Word>(low_bits(words));
+  }
+};
+template <>
+struct SharedTransfer<16> {
+  static LF_FN Array<u32, 4> load(LF_SHARED const void* from) { return load_16_shared(from); }
+  static LF_FN void store(LF_SHARED void* to, Array<u32, 4> words) { store_16_shared(to, words); }
 };
 
 // N elements of T, as 32-bit words so that they stay in registers.
@@ -91,10 +113,25 @@ struct Pack {
     Transfer<N * kSize>::store(to, pack.words);
   }
 
-  static LF_FN Pack load_unaligned(LF_GLOBAL const T* from) {
+  static LF_FN Pack load_shared(LF_SHARED const T* from) {
+    return {SharedTransfer<N * kSize>::load(from)};
+  }
+  static LF_FN void store_shared(LF_SHARED T* to, Pack pack) {
+    SharedTransfer<N * kSize>::store(to, pack.words);
+  }
+
+  // The pack is there after the next `await_copies`.
+  static LF_FN void copy(LF_SHARED T* to, LF_GLOBAL const T* from) {
+    if (!start_copy<N * kSize>(to, from)) store_shared(to, load(from));
+  }
+
+  static LF_FN Pack gather(LF_GLOBAL const T* from, i64 stride) {
+    if (N == 1) return load(from);
     Pack pack{};
     LF_UNROLL
-    for (int k = 0; k < N; ++k) pack = set(pack, k, Pack<T, 1>::get(Pack<T, 1>::load(from + k), 0));
+    for (int k = 0; k < N; ++k) {
+      pack = set(pack, k, Pack<T, 1>::get(Pack<T, 1>::load(from + k * stride), 0));
+    }
     return pack;
   }
 };
@@ -125,21 +162,28 @@ LF_FN Value element_of(Pack<Pair<T>, N> pack, int k) {
   return as_value(parts_of<Element, Value>(pack, k), Value{});
 }
 
-template <class C, int N>
-LF_FN typename C::Monoid::Value value_of(Pack<typename C::Input, N> pack, int k) {
-  return element_of<typename C::Element, typename C::Monoid::Value>(pack, k);
-}
+// The values, cast to T.
+template <class T>
+struct Encoder {
+  template <class X, int N>
+  static LF_FN Pack<T, N> pack(Array<X, N> values) {
+    Pack<T, N> pack{};
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) pack = Pack<T, N>::set(pack, k, Codec<T>::encode(values.at[k]));
+    return pack;
+  }
+};
+template <class T>
+struct Encoder<Pair<T>> {
+  template <class X, int N>
+  static LF_FN Pack<Pair<T>, N> pack(Array<Pair<X>, N> values) {
+    return {Encoder<T>::pack(bit_cast<Array<X, 2 * N>>(values)).words};
+  }
+};
 
 template <class T, int N, class X>
 LF_FN void store_values(LF_GLOBAL T* to, Array<X, N> values) {
-  Pack<T, N> pack{};
-  LF_UNROLL
-  for (int k = 0; k < N; ++k) pack = Pack<T, N>::set(pack, k, Codec<T>::encode(values.at[k]));
-  Pack<T, N>::store(to, pack);
-}
-template <class T, int N, class X>
-LF_FN void store_values(LF_GLOBAL Pair<T>* to, Array<Pair<X>, N> values) {
-  store_values(reinterpret_cast<LF_GLOBAL T*>(to), bit_cast<Array<X, 2 * N>>(values));
+  Pack<T, N>::store(to, Encoder<T>::pack(values));
 }
 
 }  // namespace lanefold

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "kernels/collectives.h"
-#include "kernels/tile.h"
+#include "kernels/ends.h"
+#include "kernels/stage.h"
 
 namespace lanefold {
 
@@ -14,7 +15,7 @@ struct Reduction {
   using Value = typename M::Value;
   using State = typename M::State;
   using Index = typename C::Index;
-  using InputPack = Pack<typename C::Input, C::kInputPack>;
+  LF_CONST int kPack = C::Input::kPack;
   static_assert((M::kLaws & kCommutative) != 0, "these kernels reorder operands");
 
   Index group;
@@ -33,24 +34,70 @@ struct Reduction {
             begin + smaller(length - begin, static_cast<Index>(geometry.part_length))};
   }
 
-  // C::kItems packs of a line, `step` positions apart, of which the first `count` exist.
-  static LF_FN Array<InputPack, C::kItems> load(LF_CONSTANT Args<C>& args,
-                                                LF_GLOBAL const typename C::Input* line,
-                                                Index position, int step, int count) {
-    Array<InputPack, C::kItems> packs{};
+  // C::kItems packs of one operand's line, `step` positions apart. The first `count` exist.
+  template <class P>
+  static LF_FN Array<Pack<typename P::Type, kPack>, C::kItems> load(
+      LF_CONSTANT Args<C>& args, LF_GLOBAL const typename P::Type* line, Index position, int step,
+      int count) {
+    using Loaded = Pack<typename P::Type, kPack>;
+    LF_CONSTANT Extent& fastest =
+        C::kColumns ? args.kept[C::kKeptRank - 1] : args.axis[C::kAxisRank - 1];
+    const i64 stride = P::kOperand == kInput ? 1 : fastest.stride[P::kOperand];
+    Array<Loaded, C::kItems> packs{};
     LF_UNROLL
     for (int k = 0; k < C::kItems; ++k) {
-      if (k >= count) continue;
-      LF_GLOBAL const typename C::Input* from =
-          line + position_offset<C>(args, kInput, position + k * step);
-      packs.at[k] =
-          C::kInputAccess == kUnaligned ? InputPack::load_unaligned(from) : InputPack::load(from);
+      if (!P::kPresent || k >= count) continue;
+      const auto from = line + position_offset<C>(args, P::kOperand, position + k * step);
+      packs.at[k] = P::kAccess == kUnaligned ? Loaded::gather(from, stride) : Loaded::load(from);
     }
     return packs;
   }
 
-  static LF_FN Part<Value> parameter(LF_CONSTANT Args<C>& args) {
-    return bit_cast<Part<Value>>(static_cast<Bits<Value>>(args.geometry.parameter));
+  // Where a thread's line begins.
+  struct Line {
+    LF_GLOBAL const typename C::Input::Type* input;
+    LF_GLOBAL const boolean* flags;
+  };
+
+  static LF_FN Line line_at(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line) {
+    return {buffers.input + line_offset<C>(args, kInput, line),
+            buffers.flags + line_offset<C>(args, kFlags, line)};
+  }
+
+  // What one trip through a loop loads.
+  struct Trip {
+    Array<Pack<typename C::Input::Type, kPack>, C::kItems> input;
+    Array<Pack<boolean, kPack>, C::kItems> flags;
+  };
+
+  static LF_FN Trip trip(LF_CONSTANT Args<C>& args, Line line, Index position, int step,
+                         int count) {
+    return {load<typename C::Input>(args, line.input, position, step, count),
+            load<typename C::Flags>(args, line.flags, position, step, count)};
+  }
+
+  template <int N>
+  static LF_FN void place(LF_THREAD Run<Value, Index, N>& run, int k, bool real, Value x,
+                          Index flag, Index position) {
+    run.value[k] = choose(real, x, M::padding());
+    run.position[k] = position;
+    run.kept[k] = real ? unless_ignored(C::Flags::kPresent ? flag : 1, x, C::kIgnoresNan) : 0;
+  }
+
+  // Element j of a trip's pack p becomes the run's element k.
+  template <int N>
+  static LF_FN void place(LF_THREAD Run<Value, Index, N>& run, int k, bool real, Trip trip, int p,
+                          int j, Index position) {
+    place(run, k, real, element_of<typename C::Element, Value>(trip.input.at[p], j),
+          element_of<boolean, Index>(trip.flags.at[p], j), position);
+  }
+
+  template <int N>
+  static LF_FN State fold(LF_CONSTANT Args<C>& args, Run<Value, Index, N> run, int count) {
+    run.count = count;
+    run.parameter = Ends<C>::how(args).parameter;
+    run.gaps = false;
+    return RunFolder<M>::fold(run);
   }
 
   static LF_FN int packs_before(Index end, Index position, int step) {
@@ -68,33 +115,11 @@ struct Reduction {
         parts[(line + k) * args.geometry.parts.value + part] = totals.at[k];
       return;
     }
-    const Finish<Value> how{parameter(args), args.geometry.root != 0};
-    using Finished = decltype(M::finish(State{}, how));
-    Array<typename Finished::First, N> first;
-    Array<typename Finished::Second, N> second;
     LF_UNROLL
-    for (int k = 0; k < N; ++k) {
-      const Finished results = M::finish(totals.at[k], how);
-      first.at[k] = results.first;
-      second.at[k] = results.second;
+    for (int k = 0; k < (C::Seed::kPresent ? N : 0); ++k) {
+      totals.at[k] = M::combine(Ends<C>::seed(buffers, args, line + k, 0), totals.at[k]);
     }
-    if (C::kFirstAccess != kAbsent) store<C::kFirstPack>(buffers.first, args, kFirst, line, first);
-    if (C::kSecondAccess != kAbsent) {
-      store<C::kSecondPack>(buffers.second, args, kSecond, line, second);
-    }
-  }
-
-  template <int kPack, class T, class X, int N>
-  static LF_FN void store(LF_GLOBAL T* to, LF_CONSTANT Args<C>& args, Operand operand, Index line,
-                          Array<X, N> values) {
-    to += line_offset<C>(args, operand, line);
-    LF_UNROLL
-    for (int first = 0; first < N; first += kPack) {
-      Array<X, kPack> pack;
-      LF_UNROLL
-      for (int k = 0; k < kPack; ++k) pack.at[k] = values.at[first + k];
-      store_values(to + first * args.kept[C::kKeptRank - 1].stride[operand], pack);
-    }
+    Ends<C>::deliver(buffers, args, line, 0, totals);
   }
 };
 
@@ -107,21 +132,19 @@ struct ReduceRows {
   using Index = typename C::Index;
   using Team = TeamReduce<M, C::kThreads, C::kTeam>;
   using Shared = typename Team::Shared;
-  LF_CONST int kPack = C::kInputPack;
+  LF_CONST int kPack = R::kPack;
   LF_CONST int kStep = C::kTeam * kPack;
 
-  static LF_FN State fold_run(LF_CONSTANT Args<C>& args, LF_GLOBAL const typename C::Input* row,
-                              Index position, int count) {
-    const auto packs = R::load(args, row, position, kStep, count);
+  static LF_FN State fold_run(LF_CONSTANT Args<C>& args, typename R::Line row, Index position,
+                              int count) {
+    const auto trip = R::trip(args, row, position, kStep, count);
     Run<typename M::Value, Index, C::kItems * kPack> run;
     LF_UNROLL
     for (int k = 0; k < C::kItems * kPack; ++k) {
-      run.value[k] = k / kPack < count ? value_of<C>(packs.at[k / kPack], k % kPack) : M::padding();
-      run.position[k] = position + k / kPack * kStep + k % kPack;
+      const int p = k / kPack;
+      R::place(run, k, p < count, trip, p, k % kPack, position + p * kStep + k % kPack);
     }
-    run.count = count * kPack;
-    run.parameter = R::parameter(args);
-    return RunFolder<M>::fold(run);
+    return R::fold(args, run, count * kPack);
   }
 
   static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
@@ -131,7 +154,7 @@ struct ReduceRows {
     const bool real = line < args.geometry.lines;
     State total = M::identity();
     if (real) {
-      LF_GLOBAL const typename C::Input* row = buffers.input + line_offset<C>(args, kInput, line);
+      const auto row = R::line_at(buffers, args, line);
       Index position = share.begin + static_cast<Index>(tid % C::kTeam * kPack);
       for (; position + (C::kItems - 1) * kStep < share.end; position += C::kItems * kStep) {
         total = M::combine(total, fold_run(args, row, position, C::kItems));
@@ -152,27 +175,23 @@ struct ReduceColumns {
   using R = Reduction<C>;
   using M = typename C::Monoid;
   using Index = typename C::Index;
-  LF_CONST int kPack = C::kInputPack;
+  LF_CONST int kPack = R::kPack;
   LF_CONST int kWidth = C::kThreads / C::kTeam;
   using Totals = Array<typename M::State, kPack>;
   using Team = TeamReduce<M, C::kThreads, C::kTeam, kWidth>;
   using Shared = typename Team::Shared;
 
   static LF_FN void append_runs(LF_THREAD Totals& totals, LF_CONSTANT Args<C>& args,
-                                LF_GLOBAL const typename C::Input* columns, Index position,
-                                int count) {
-    const auto packs = R::load(args, columns, position, C::kTeam, count);
+                                typename R::Line columns, Index position, int count) {
+    const auto trip = R::trip(args, columns, position, C::kTeam, count);
     LF_UNROLL
     for (int column = 0; column < kPack; ++column) {
       Run<typename M::Value, Index, C::kItems> run;
       LF_UNROLL
       for (int k = 0; k < C::kItems; ++k) {
-        run.value[k] = k < count ? value_of<C>(packs.at[k], column) : M::padding();
-        run.position[k] = position + k * C::kTeam;
+        R::place(run, k, k < count, trip, k, column, position + k * C::kTeam);
       }
-      run.count = count;
-      run.parameter = R::parameter(args);
-      totals.at[column] = M::combine(totals.at[column], RunFolder<M>::fold(run));
+      totals.at[column] = M::combine(totals.at[column], R::fold(args, run, count));
     }
   }
 
@@ -185,8 +204,7 @@ struct ReduceColumns {
     LF_UNROLL
     for (int column = 0; column < kPack; ++column) totals.at[column] = M::identity();
     if (real) {
-      LF_GLOBAL const typename C::Input* columns =
-          buffers.input + line_offset<C>(args, kInput, line);
+      const auto columns = R::line_at(buffers, args, line);
       Index position = share.begin + static_cast<Index>(tid / kWidth);
       for (; position + (C::kItems - 1) * C::kTeam < share.end; position += C::kItems * C::kTeam) {
         append_runs(totals, args, columns, position, C::kItems);
@@ -212,50 +230,71 @@ struct ReduceTiles {
   using M = typename C::Monoid;
   using State = typename M::State;
   using Index = typename C::Index;
-  using Team = TeamReduce<M, C::kThreads, C::kTeam>;
+  using Team = TeamReduce<M, C::kThreads, C::kTeam, Tile<C>::kStride>;
 
   struct Shared {
-    typename M::Value values[Tile<C>::kSlots];
+    typename Stage<C, typename C::Input>::Shared input;
+    typename Stage<C, typename C::Flags>::Shared flags;
     typename Team::Shared team;
   };
 
-  static LF_FN State fold_run(LF_CONSTANT Args<C>& args, LF_SHARED const Shared& shared,
-                              Tile<C> tile, u32 line, u32 first) {
-    const int count = static_cast<int>(tile.positions) - static_cast<int>(first);
-    Run<typename M::Value, Index, C::kItems> run;
+  static LF_FN State fold_batch(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                LF_SHARED const Shared& shared, Tile<C> tile, Seat seat, int k) {
+    const auto x =
+        Reader<C, typename C::Input>::template read<typename C::Element, typename M::Value>(
+            args, tile, seat, k, buffers.input, shared.input);
+    const auto flags = Reader<C, typename C::Flags>::template read<boolean, Index>(
+        args, tile, seat, k, buffers.flags, shared.flags);
+    const Index position = tile.position + static_cast<Index>(seat.first) + k;
+    Run<typename M::Value, Index, C::kBatch> run;
     LF_UNROLL
-    for (int k = 0; k < C::kItems; ++k) {
-      run.value[k] = M::padding();
-      if (k < count) run.value[k] = shared.values[Tile<C>::slot(line, first) + k];
-      run.position[k] = tile.position + static_cast<Index>(first) + k;
+    for (int b = 0; b < C::kBatch; ++b) {
+      R::place(run, b, k + b < seat.count, x.at[b], flags.at[b], position + b);
     }
-    run.count = smaller(larger(count, 0), C::kItems);
-    run.parameter = R::parameter(args);
-    return RunFolder<M>::fold(run);
+    return R::fold(args, run, smaller(seat.count - k, C::kBatch));
+  }
+
+  static LF_FN State append_run(State total, Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                LF_SHARED const Shared& shared, Tile<C> tile, Seat seat) {
+    // Long lines fill nearly all of their runs, and those need no test for each element.
+    const bool full = C::kTeam * C::kItems > 4 * kWarpSize && seat.count == C::kItems;
+    const Seat whole{seat.line, seat.first, C::kItems};
+    LF_UNROLL
+    for (int k = 0; k < C::kItems; k += C::kBatch) {
+      if (full) total = M::combine(total, fold_batch(buffers, args, shared, tile, whole, k));
+    }
+    LF_NO_UNROLL
+    for (int k = 0; k < (full ? 0 : seat.count); k += C::kBatch) {
+      total = M::combine(total, fold_batch(buffers, args, shared, tile, seat, k));
+    }
+    return total;
   }
 
   static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
                         u32 tid, u32 block) {
     const R share = R::of_block(args.geometry, block);
-    const u32 first = Tile<C>::run_of(tid);
-    Tile<C> tile = Tile<C>::at(args.geometry, share.group, share.begin);
-    State earlier = M::identity();  // lines of several tiles have one round
-    for (;;) {
-      InputMover<C>::load(args, tile, buffers.input, shared.values, tid);
+    State total = M::identity();
+    for (Index position = share.begin;; position += Index{Tile<C>::kSpan}) {
+      const Tile<C> tile = Tile<C>::at(args.geometry, share.group, position);
+      Loader<C, typename C::Input>::load(args, tile, buffers.input, shared.input, tid);
+      Loader<C, typename C::Flags>::load(args, tile, buffers.flags, shared.flags, tid);
+      await_copies();
       block_barrier();
-      const Index next = tile.position + Index{Tile<C>::kSpan};
-      if (C::kRounds > 1 || next >= share.end) break;
-      earlier = M::combine(earlier, fold_run(args, shared, tile, Tile<C>::line_of(tid, 0), first));
-      tile = Tile<C>::at(args.geometry, share.group, next);
-      block_barrier();
-    }
-    for (u32 round = 0; round < C::kRounds; ++round) {
-      const u32 line = Tile<C>::line_of(tid, round);
-      const State own = M::combine(earlier, fold_run(args, shared, tile, line, first));
-      const Array<State, 1> totals{{Team::reduce(own, shared.team, tid)}};
-      if (line < tile.lines && Team::leads(tid)) {
-        R::deliver(buffers, args, tile.line + static_cast<Index>(line), share.part, totals);
+      // Lines of several tiles have one round.
+      const bool last = C::kRounds > 1 || position + Index{Tile<C>::kSpan} >= share.end;
+      LF_NO_UNROLL
+      for (u32 round = 0; round < C::kRounds; ++round) {
+        const Seat seat = Tile<C>::seat(tile, tid, round);
+        if (C::kRounds > 1) total = M::identity();
+        total = append_run(total, buffers, args, shared, tile, seat);
+        if (!last) break;
+        const Array<State, 1> totals{{Team::reduce(total, shared.team, tid)}};
+        if (seat.line < tile.lines && Team::leads(tid)) {
+          R::deliver(buffers, args, tile.line + static_cast<Index>(seat.line), share.part, totals);
+        }
       }
+      if (last) return;
+      block_barrier();
     }
   }
 };

@@ -1,7 +1,8 @@
-// The scan, for every layout and schedule: load a tile, total each run, find the carries, replay
+// The scan, for every layout and schedule: stage a tile, total each run, find the carries, replay
 // the runs, store.
 #pragma once
 
+#include "kernels/scan_run.h"
 #include "kernels/tile_tree.h"
 
 namespace lanefold {
@@ -11,19 +12,19 @@ struct Scan {
   using M = typename C::Monoid;
   using State = typename M::State;
   using Index = typename C::Index;
-  using Team = TeamScan<M, C::kThreads, C::kTeam>;
-  using Tree = TileTree<C>;
-  using Path = typename Tree::Path;
-  using Left = Carries<M, Team::kLevels + C::kLevels + (Team::kLevels + C::kLevels == 0 ? 1 : 0)>;
-  LF_CONST bool kTwoResults = C::kSecondAccess != kAbsent;
-  LF_CONST bool kLooksBack = C::kSchedule == kRescan || C::kSchedule == kSinglePass;
+  using Own = ScanRun<C>;
+  using Team = TeamScan<M, C::kThreads, C::kTeam, Tile<C>::kStride>;
+  using Nodes = TileTree<C>;
+  using Path = typename Nodes::Path;
+  LF_CONST bool kSeeded = C::Seed::kPresent && !C::Offsets::kPresent;
+  LF_CONST int kCarries = Team::kLevels + C::kLevels + (kSeeded ? 1 : 0);
+  using Left = Carries<M, (kCarries > 0 ? kCarries : 1)>;
 
   struct Shared {
-    typename M::Value values[Tile<C>::kSlots];  // the elements, then the first results
-    typename decltype(M::finish(
-        State{}, Finish<typename M::Value>{}))::Second second[kTwoResults ? Tile<C>::kSlots : 1];
+    Stages<C> stages;
     typename Team::Shared team;
-    Path path[kLooksBack && C::kTeam > kWarpSize ? Tile<C>::kTeams : 1];
+    State total[C::kLevels > 0 && C::kColumns ? Tile<C>::kLines : 1];
+    Path path[C::kLevels > 0 ? Tile<C>::kLines : 1];
     u32 ticket;
   };
 
@@ -35,85 +36,70 @@ struct Scan {
       block_barrier();
       block = shared.ticket;
     }
-    Path path = Tree::empty_path();
     if (C::kSchedule != kStream) {
       const Division<u32> where = divide(block, args.geometry.groups);
-      scan_tile(buffers, args, shared, tid, where.remainder, where.quotient, path);
+      scan_tile(buffers, args, shared, tid, where.remainder, where.quotient);
       return;
     }
     const u32 tiles = C::kLevels == 0 ? 1 : static_cast<u32>(args.geometry.parts.value);
     for (u32 number = 0; number < tiles; ++number) {
       if (number > 0) block_barrier();
-      scan_tile(buffers, args, shared, tid, block, number, path);
+      scan_tile(buffers, args, shared, tid, block, number);
     }
   }
 
-  // Slots past the end of the lines hold garbage, which can only flow further past the end.
   static LF_FN void scan_tile(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                              LF_SHARED Shared& shared, u32 tid, u32 group, u32 number,
-                              LF_THREAD Path& path) {
+                              LF_SHARED Shared& shared, u32 tid, u32 group, u32 number) {
     const Tile<C> tile = Tile<C>::at(args.geometry, static_cast<Index>(group),
                                      static_cast<Index>(number) * Index{Tile<C>::kSpan});
-    InputMover<C>::load(args, tile, buffers.input, shared.values, tid);
+    Stages<C>::load(buffers, args, tile, shared.stages, tid);
+    Own own{tile, Tile<C>::seat(tile, tid, 0), {}};
+    own.borders = Own::find_borders(buffers, args, Own::position(own));
+    await_copies();
     block_barrier();
 
-    const Index position = tile.position + static_cast<Index>(Tile<C>::run_of(tid));
+    LF_NO_UNROLL
     for (u32 round = 0; round < C::kRounds; ++round) {
-      const u32 line = Tile<C>::line_of(tid, round);
-      const u32 slot = Tile<C>::slot(line, Tile<C>::run_of(tid));
+      own.seat = Tile<C>::seat(tile, tid, round);
+      State seed = M::identity();
+      if (kSeeded && own.seat.count > 0) seed = Ends<C>::seed(buffers, args, Own::line(own), 0);
       Left left = Left::none();
-      const State total = Team::scan(run_total(shared, slot, position), left, shared.team, tid);
-
-      if (C::kSchedule == kSplit) {
-        LF_GLOBAL u64* node = Tree::node_at(buffers.scratch, args.geometry, group, line, 0, number);
-        if (tid % C::kTeam == 0) Tree::publish(node, total);
-        return;
+      const State total =
+          Team::scan(Own::total(buffers, args, shared.stages, own), left, shared.team, tid);
+      if (C::kLevels > 0) {
+        look_back(buffers, args, shared, tid, group, number, total);
+        if (C::kSchedule == kSplit) return;
+        LF_UNROLL
+        for (int k = 0; k < C::kLevels; ++k) {
+          Left::push(left, Team::kLevels + k, shared.path[own.seat.line].at[k]);
+        }
       }
-      if (kLooksBack) path = look_back(buffers, args, shared, tid, group, number, total);
-      LF_UNROLL
-      for (int k = 0; k < C::kLevels; ++k) Left::push(left, Team::kLevels + k, path.at[k]);
-      if (C::kSchedule == kStream) path = Tree::advance(path, number, total);
-      replay(shared, slot, position, left);
+      if (kSeeded) Left::push(left, kCarries - 1, seed);
+      Own::replay(buffers, args, shared.stages, own, left);
     }
 
     block_barrier();
-    FirstMover<C>::store(args, tile, buffers.first, shared.values, tid);
-    SecondMover<C>::store(args, tile, buffers.second, shared.second, tid);
+    Stages<C>::store(buffers, args, tile, shared.stages, tid);
   }
 
-  static LF_FN State run_total(LF_SHARED const Shared& shared, u32 slot, Index position) {
-    State total = M::lift(shared.values[slot], position);
-    LF_UNROLL
-    for (int k = 1; k < C::kItems; ++k) {
-      total = M::combine(total, M::lift(shared.values[slot + k], position + k));
-    }
-    return total;
-  }
-
-  static LF_FN void replay(LF_SHARED Shared& shared, u32 slot, Index position, Left left) {
-    State state = Left::start(left);
-    LF_UNROLL
-    for (int k = 0; k < C::kItems; ++k) {
-      state = M::combine(state, M::lift(shared.values[slot + k], position + k));
-      const auto results = M::finish(Left::apply(left, state), Finish<typename M::Value>{});
-      shared.values[slot + k] = results.first;
-      if (kTwoResults) shared.second[slot + k] = results.second;
-    }
-  }
-
-  // One warp of each team looks back for all of it.
-  static LF_FN Path look_back(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+  // Publishes the total of each line of the tile, and leaves its path in shared memory.
+  static LF_FN void look_back(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                               LF_SHARED Shared& shared, u32 tid, u32 group, u32 number,
                               State total) {
-    if (C::kTeam <= kWarpSize) {
-      return Tree::look_back(buffers.scratch, args.geometry, group, number, total, tid);
+    const u32 line = tid / C::kTeam;
+    if (C::kColumns) {
+      if (tid < Tile<C>::kLines) shared.total[tid] = total;
+      block_barrier();
+      total = shared.total[line];
     }
-    if (tid % C::kTeam < kWarpSize) {
-      const Path path = Tree::look_back(buffers.scratch, args.geometry, group, number, total, tid);
-      if (tid % C::kTeam == 0) shared.path[tid / C::kTeam] = path;
+    const auto nodes = Nodes::line_of(buffers, args, group, line);
+    if (C::kSchedule == kSplit) return Nodes::publish(nodes, 0, number, total, tid);
+    // The shuffle shows the compiler that whole warps take this branch.
+    if (C::kTeam <= kWarpSize || shuffle_word(tid % C::kTeam, 0) == 0) {
+      const Path path = Nodes::look_back(nodes, number, total, tid);
+      if (tid % C::kTeam == 0) shared.path[line] = path;
     }
     block_barrier();
-    return shared.path[tid / C::kTeam];
   }
 };
 

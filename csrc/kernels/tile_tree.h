@@ -1,5 +1,5 @@
 // The tree above a scan's tiles. Level 0 has the tiles' totals, and each node of the next level
-// the total of C::kFanout nodes, folded from left to right.
+// the total of C::kFanout nodes.
 //
 // At each level a tile's carry is the fold of its ancestor's left siblings. So no tile waits for
 // another's prefix, and every schedule finds the same carries.
@@ -10,59 +10,67 @@
 
 namespace lanefold {
 
+// Whatever their places in the tile, C::kTeam adjacent threads look back for one line.
 template <class C>
 struct TileTree {
   using M = typename C::Monoid;
   using State = typename M::State;
-  using Path = Array<State, (C::kLevels > 0 ? C::kLevels : 1)>;  // a carry for each level
+  LF_CONST int kLevels = C::kLevels > 0 ? C::kLevels : 1;
+  using Path = Array<State, kLevels>;  // a carry for each level
   LF_CONST u32 kWords = sizeof(State) / 4;
-  // The lanes of a team that fetch siblings.
+  // This many of a team's lanes fetch this many siblings each.
   LF_CONST u32 kLanes = C::kTeam < C::kFanout ? C::kTeam : C::kFanout;
+  LF_CONST u32 kEach = C::kFanout / kLanes;
+
+  struct Siblings {
+    Array<State, kEach> states;
+    u32 ready;
+  };
+
+  // The nodes of one line.
+  struct Line {
+    LF_GLOBAL u64* scratch;
+    u32 tiles;
+    u32 group;
+    u32 line;
+    bool real;
+  };
+
+  static LF_FN Line line_of(Buffers<C> buffers, LF_CONSTANT Args<C>& args, u32 group, u32 line) {
+    return {buffers.scratch, static_cast<u32>(args.geometry.parts.value), group, line,
+            line < args.geometry.group_lines};
+  }
 
   static LF_FN u32 ancestor(u32 tile, int level) {
     return tile >> (level * Log2<C::kFanout>::kValue);
   }
-  static LF_FN bool is_last_child(u32 node) { return node % C::kFanout == C::kFanout - 1; }
 
-  static LF_FN Path empty_path() {
-    Path path;
-    LF_UNROLL
-    for (int level = 0; level < C::kLevels; ++level) path.at[level] = M::identity();
-    return path;
-  }
-
-  // The next tile's path, for a block that walks the line itself.
-  static LF_FN Path advance(Path path, u32 tile, State total) {
-    bool complete = true;
-    LF_UNROLL
-    for (int level = 0; level < C::kLevels; ++level) {
-      if (!complete) continue;
-      total = M::combine(path.at[level], total);
-      complete = is_last_child(ancestor(tile, level));
-      path.at[level] = total;
-      if (complete) path.at[level] = M::identity();
-    }
-    return path;
-  }
-
-  // Scratch has the ticket counter, then each group's complete nodes, level after level.
-  static LF_FN LF_GLOBAL u64* node_at(LF_GLOBAL u64* scratch, LF_CONSTANT Geometry& geometry,
-                                      u32 group, u32 line, int level, u32 node) {
-    i64 nodes = 0;
-    i64 before = 0;
+  // Scratch has the ticket counter, then each group's families of siblings, level after level. Many
+  // blocks poll the same few, so a family is laid out for a warp to read in the fewest sectors.
+  LF_CONST u32 kWordPitch = Tile<C>::kLines * C::kFanout;
+  static LF_FN LF_GLOBAL u64* node_at(Line line, int level, u32 node) {
+    u32 families = 0;
+    u32 before = 0;
     LF_UNROLL
     for (int k = 0; k < C::kLevels; ++k) {
-      if (k == level) before = nodes;
-      nodes += ancestor(static_cast<u32>(geometry.parts.value), k);
+      if (k == level) before = families;
+      families += ancestor(line.tiles - 1, k + 1) + 1;
     }
-    return scratch + 4 + ((group * nodes + before + node) * Tile<C>::kLines + line) * kWords;
+    const i64 family = i64{line.group} * families + before + node / C::kFanout;
+    const u32 place =
+        (node % kEach * Tile<C>::kLines + line.line) * kLanes + node % C::kFanout / kEach;
+    return line.scratch + kTicketWords + family * (kWords * kWordPitch) + place;
   }
 
-  // Each word of a state travels with a flag of its own, so a reader needs no fence.
-  static LF_FN void publish(LF_GLOBAL u64* node, State total) {
+  // Each word of a state travels with a flag of its own, so a reader needs no fence. Nor does a
+  // block that streams, as the lane that writes a node is the one that will fetch it.
+  static LF_FN void publish(Line line, int level, u32 node, State total, u32 tid) {
+    if (tid % C::kTeam != node % C::kFanout / kEach) return;
     const Words<State> words = bit_cast<Words<State>>(total);
     LF_UNROLL
-    for (u32 k = 0; k < kWords; ++k) store_relaxed(node + k, u64{1} << 32 | words.at[k]);
+    for (u32 k = 0; k < kWords; ++k) {
+      store_relaxed(node_at(line, level, node) + k * kWordPitch, u64{1} << 32 | words.at[k]);
+    }
   }
 
   // Clears `ready` if the node is not yet published.
@@ -70,84 +78,94 @@ struct TileTree {
     Words<State> words;
     LF_UNROLL
     for (u32 k = 0; k < kWords; ++k) {
-      const u64 word = load_relaxed(node + k);
+      const u64 word = load_relaxed(node + k * kWordPitch);
       words.at[k] = static_cast<u32>(word);
       ready &= static_cast<u32>(word >> 32);
     }
     return bit_cast<State>(words);
   }
 
-  // The fold of `count` siblings, in every lane of the team. Whole warps call this.
-  static LF_FN State fold_siblings(LF_GLOBAL const u64* eldest, u32 count, u32 tid) {
-    const u32 lane = tid % kLanes;
-    State siblings[C::kFanout / kLanes];
-    for (;;) {
-      u32 ready = 1;
-      LF_UNROLL
-      for (u32 k = 0; k < C::kFanout / kLanes; ++k) {
-        const u32 node = k * kLanes + lane;
-        siblings[k] = M::identity();
-        if (node < count) siblings[k] = peek(eldest + node * (Tile<C>::kLines * kWords), ready);
-      }
-      if (C::kSchedule != kSinglePass || ready != 0) break;
-      back_off();
-    }
-    State total = M::identity();
+  // This lane's share of the siblings that lie left of a node.
+  static LF_FN Siblings fetch(Line line, int level, u32 node, u32 tid) {
+    Siblings siblings;
+    siblings.ready = 1;
     LF_UNROLL
-    for (u32 node = 0; node < C::kFanout - 1; ++node) {
-      total = M::combine(total, shuffle(siblings[node / kLanes], tid - lane + node % kLanes));
+    for (u32 k = 0; k < kEach; ++k) {
+      const u32 sibling = node - node % C::kFanout + tid % C::kTeam * kEach + k;
+      siblings.states.at[k] = M::identity();
+      if (sibling < node && line.real) {
+        siblings.states.at[k] = peek(node_at(line, level, sibling), siblings.ready);
+      }
+    }
+    return siblings;
+  }
+
+  // Their fold, in the first kLanes lanes of the team. Whole warps call this. A sum that must not
+  // step down goes from left to right, and any other as a tree.
+  static LF_FN State fold(Siblings siblings, u32 tid) {
+    if ((M::kLaws & kMonotone) != 0) {
+      State total = M::identity();
+      LF_UNROLL
+      for (u32 k = 0; k < C::kFanout - 1; ++k) {
+        const u32 lane = tid - tid % kLanes + k / kEach;
+        total = M::combine(total, shuffle(siblings.states.at[k % kEach], lane));
+      }
+      return total;
+    }
+    State total = Tree<M, kEach>::fold(siblings.states);
+    LF_UNROLL
+    for (u32 step = 1; step < kLanes; step *= 2) {
+      total = M::combine(shuffle(total, tid & ~step), shuffle(total, tid | step));
     }
     return total;
   }
 
-  // Finds a tile's path. In a single pass, the last child publishes its parent before it looks
-  // further up, so waits do not chain from group to group.
-  static LF_FN Path look_back(LF_GLOBAL u64* scratch, LF_CONSTANT Geometry& geometry, u32 group,
-                              u32 tile, State total, u32 tid) {
-    const u32 line = Tile<C>::line_of(tid, 0);
-    bool publishes = C::kSchedule == kSinglePass && tid % C::kTeam == 0;
+  // Finds a tile's path. All levels are fetched at once, as the upper ones are mostly ready. A last
+  // child publishes its parent before it waits further up, so waits do not chain.
+  static LF_FN Path look_back(Line line, u32 tile, State total, u32 tid) {
+    bool publishes = C::kSchedule != kRescan;
+    if (publishes) publish(line, 0, tile, total, tid);
+    Siblings siblings[kLevels];
+    LF_UNROLL
+    for (int level = 0; level < kLevels; ++level) {
+      siblings[level] = fetch(line, level, ancestor(tile, level), tid);
+    }
     Path path;
     LF_UNROLL
-    for (int level = 0; level < C::kLevels; ++level) {
+    for (int level = 0; level < kLevels; ++level) {
       const u32 node = ancestor(tile, level);
-      const u32 elder = node % C::kFanout;
-      if (publishes) publish(node_at(scratch, geometry, group, line, level, node), total);
-      path.at[level] =
-          fold_siblings(node_at(scratch, geometry, group, line, level, node - elder), elder, tid);
+      // The warp waits as one. Lanes that left the loop apart would make each shuffle slow.
+      while (C::kSchedule == kSinglePass && any_lane(siblings[level].ready == 0)) {
+        back_off();
+        if (siblings[level].ready == 0) siblings[level] = fetch(line, level, node, tid);
+      }
+      path.at[level] = fold(siblings[level], tid);
+      publishes = publishes && level + 1 < kLevels && node % C::kFanout == C::kFanout - 1;
+      if (!publishes) continue;
       total = M::combine(path.at[level], total);
-      publishes = publishes && is_last_child(node);
+      publish(line, level + 1, node / C::kFanout, total, tid);
     }
     return path;
   }
 };
 
-// Fills one level of the tree from the level below, between the two passes of a split scan.
+// Fills one level of the tree from the level below, between the two passes of a split scan. A block
+// does for one node what its last child would do in a single pass.
 template <class C>
 struct ScanLevel {
-  using Tree = TileTree<C>;
-  using M = typename C::Monoid;
+  using Nodes = TileTree<C>;
   struct Shared {};
 
   static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& /*shared*/,
                         u32 tid, u32 block) {
-    LF_CONSTANT Geometry& geometry = args.geometry;
-    const int level = static_cast<int>(geometry.level);
-    const i64 task = i64{block} * C::kThreads + tid;
-    const u32 line = static_cast<u32>(task % Tile<C>::kLines);
-    const Division<u32> where = divide(static_cast<u32>(task / Tile<C>::kLines), geometry.groups);
-    const u32 node = where.quotient;
-    if (node >= Tree::ancestor(static_cast<u32>(geometry.parts.value), level)) return;
-
-    LF_GLOBAL const u64* child = Tree::node_at(buffers.scratch, geometry, where.remainder, line,
-                                               level - 1, node * C::kFanout);
-    typename M::State total = M::identity();
+    const int level = static_cast<int>(args.geometry.level);
+    const Division<u32> where = divide(block, args.geometry.groups);
+    const auto line = Nodes::line_of(buffers, args, where.remainder, tid / C::kTeam);
+    const u32 child = (where.quotient + 1) * C::kFanout - 1;
+    const auto left = Nodes::fold(Nodes::fetch(line, level - 1, child, tid), tid);
     u32 ready = 1;
-    LF_UNROLL
-    for (u32 k = 0; k < C::kFanout; ++k) {
-      total = M::combine(total, Tree::peek(child + k * (Tile<C>::kLines * Tree::kWords), ready));
-    }
-    Tree::publish(Tree::node_at(buffers.scratch, geometry, where.remainder, line, level, node),
-                  total);
+    const auto last = Nodes::peek(Nodes::node_at(line, level - 1, child), ready);
+    Nodes::publish(line, level, where.quotient, C::Monoid::combine(left, last), tid);
   }
 };
 

@@ -37,8 +37,11 @@ struct Elementary {
       series = multiply_add(series, rest, splat<V>(1 / factorial));
     }
     const V lowest = splat<V>(T(1 - Number<V>::kBias) * T(0.69F));
-    const Bits<V> power = bit_cast<Bits<V>>(larger(shifted, rounder() - T(Number<V>::kBias))) -
-                          bit_cast<Bits<V>>(rounder());
+    // The mask only keeps a power that is not used in range. Clamping `shifted` would do that too,
+    // but CUDA 13.0 miscompiles a float64 maximum of which only the low word is used.
+    const Bits<V> mask = splat<Bits<V>>(2 * Number<V>::kBias + 1);
+    const Bits<V> biased = ((bit_cast<Bits<V>>(shifted) & mask) + Number<V>::kBias) & mask;
+    const Bits<V> power = biased - Number<V>::kBias;
     return x < lowest ? V{} : series * power_of_two<V>(power);
   }
 

@@ -5,26 +5,42 @@
 
 namespace lanefold {
 
-template <class V, bool kFloating = Number<V>::kFloating>
+// The ends of the range of elements T, which are held as V.
+template <class V, class T = Scalar<V>, bool kFloating = Number<V>::kFloating>
 struct Range {
   static LF_FN V highest() { return infinity<V>(); }
   static LF_FN V lowest() { return -infinity<V>(); }
 };
+template <class V, class T>
+struct Range<V, T, false> {
+  LF_CONST bool kSigned = !Same<T, boolean>::kValue && !Same<T, u8>::kValue;
+  LF_CONST int kDigits = Same<T, boolean>::kValue ? 1 : 8 * sizeof(T) - (kSigned ? 1 : 0);
+  static LF_FN V highest() { return splat<V>(~u64{0} >> (64 - kDigits)); }
+  static LF_FN V lowest() { return kSigned ? ~highest() : V{}; }
+};
+
+template <class V, bool kInHardware = Hardware<V>::kPresent>
+struct Compare {
+  static LF_FN V max(V a, V b) { return a >= b || a != a ? a : b; }
+  static LF_FN V min(V a, V b) { return a <= b || a != a ? a : b; }
+};
 template <class V>
-struct Range<V, false> {
-  static LF_FN V highest() { return splat<V>(~u64{0} >> (65 - 8 * sizeof(Scalar<V>))); }
-  static LF_FN V lowest() { return ~highest(); }
+struct Compare<V, true> {
+  static LF_FN V max(V a, V b) { return Hardware<V>::max(a, b); }
+  static LF_FN V min(V a, V b) { return Hardware<V>::min(a, b); }
 };
 
 // An order names the value that loses to all, and compares. Comparisons with NaN are false.
-template <class V>
+template <class V, class T = Scalar<V>>
 struct Greatest {
-  static LF_FN V worst() { return Range<V>::lowest(); }
+  static LF_FN V worst() { return Range<V, T>::lowest(); }
+  static LF_FN V better(V a, V b) { return Compare<V>::max(a, b); }
   static LF_FN auto at_least(V a, V b) -> decltype(a >= b) { return a >= b; }
 };
-template <class V>
+template <class V, class T = Scalar<V>>
 struct Least {
-  static LF_FN V worst() { return Range<V>::highest(); }
+  static LF_FN V worst() { return Range<V, T>::highest(); }
+  static LF_FN V better(V a, V b) { return Compare<V>::min(a, b); }
   static LF_FN auto at_least(V a, V b) -> decltype(a <= b) { return a <= b; }
 };
 
@@ -38,18 +54,18 @@ struct Extreme {
   static LF_FN State identity() { return Order::worst(); }
   static LF_FN V padding() { return Order::worst(); }
   static LF_FN State lift(V x, I /*position*/) { return x; }
-  static LF_FN State combine(State a, State b) { return Order::at_least(a, b) || a != a ? a : b; }
+  static LF_FN State combine(State a, State b) { return Order::better(a, b); }
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s, s}; }
 };
 
 // The least and the greatest.
-template <class V, class I>
+template <class V, class I, class T>
 struct Extremes {
   using Value = V;
   using Index = I;
   using State = Pair<V>;
-  using Min = Extreme<V, I, Least<V>>;
-  using Max = Extreme<V, I, Greatest<V>>;
+  using Min = Extreme<V, I, Least<V, T>>;
+  using Max = Extreme<V, I, Greatest<V, T>>;
   LF_CONST int kLaws = kCommutative;
 
   static LF_FN State identity() { return {Min::identity(), Max::identity()}; }
@@ -62,17 +78,17 @@ struct Extremes {
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s.x, s.y}; }
 };
 
-template <class V, class I>
-struct RunFolder<Extremes<V, I>> {
-  using M = Extremes<V, I>;
+template <class V, class I, class T>
+struct RunFolder<Extremes<V, I, T>> {
+  using M = Extremes<V, I, T>;
 
   template <int N>
   static LF_FN Pair<V> fold(Run<V, I, N> run) {
     Array<Pair<V>, N> states;
     LF_UNROLL
     for (int k = 0; k < N; ++k) {
-      states.at[k] = {run.count > k ? run.value[k] : M::Min::identity(),
-                      run.count > k ? run.value[k] : M::Max::identity()};
+      states.at[k] = {is_real(run, k) ? run.value[k] : M::Min::identity(),
+                      is_real(run, k) ? run.value[k] : M::Max::identity()};
     }
     return Tree<M, N>::fold(states);
   }
@@ -103,10 +119,12 @@ struct FirstExtreme {
     return {keep ? a.value : b.value, keep ? a.position : b.position};
   }
 
-  static LF_FN Results<V, I> finish(State s, Finish<V> /*how*/) { return {s.value, s.position}; }
+  static LF_FN Results<V, I> finish(State s, Finish<V> /*how*/) {
+    return {s.value, s.position == Range<I>::highest() ? I{} - 1 : s.position};
+  }
 };
 
-// Positions rise along a run, so a tie needs no look at them.
+// Positions rise along a run, so a tie needs no look at them unless padding comes first.
 template <class V, class I, class Order>
 struct RunFolder<FirstExtreme<V, I, Order>> {
   struct InOrder {
@@ -122,7 +140,13 @@ struct RunFolder<FirstExtreme<V, I, Order>> {
 
   template <int N>
   static LF_FN Candidate<V, I> fold(Run<V, I, N> run) {
-    return RunFolder<InOrder>::fold(run);
+    if (!run.gaps) return RunFolder<InOrder>::fold(run);
+    Array<Candidate<V, I>, N> states;
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) {
+      states.at[k] = {run.value[k], is_real(run, k) ? run.position[k] : Range<I>::highest()};
+    }
+    return Tree<FirstExtreme<V, I, Order>, N>::fold(states);
   }
 };
 

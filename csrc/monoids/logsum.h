@@ -12,7 +12,7 @@ template <class V, class I, bool kWidened>
 struct LogSum {
   using Value = V;
   using Index = I;
-  using Math = Elementary<V, kWidened>;
+  using Math = Either<Hardware<V>::kPresent, Hardware<V>, Elementary<V, kWidened>>;
   struct State {
     V reference;
     V sum;

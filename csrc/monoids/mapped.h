@@ -1,6 +1,7 @@
 // Reductions of a function of each element: sums that skip NaN, and norms.
 #pragma once
 
+#include "monoids/complex.h"
 #include "monoids/elementary.h"
 #include "monoids/sum.h"
 
@@ -22,7 +23,7 @@ LF_FN V square(Pair<V> z) {
 
 template <class V>
 LF_FN V magnitude(Pair<V> z) {
-  const V unit = nearest_unit(larger_size(binade(z.x), binade(z.y)));
+  const V unit = nearest_unit(binade(z));
   const V scale = reciprocal_of_unit(unit);
   const V result = square_root(square(Pair<V>{z.x * scale, z.y * scale})) * unit;
   return magnitude(z.x) == infinity<V>() || magnitude(z.y) == infinity<V>() ? infinity<V>()
@@ -45,7 +46,7 @@ LF_FN V magnitude(Pair<V> z) {
   }
 LF_FUNCTION(NanAsZero, x == x ? x : V{}, result);
 LF_FUNCTION(IsNonzero, magnitude(x) != V{} ? splat<V>(1) : V{}, result);
-LF_FUNCTION(Magnitude, magnitude(x), result);
+LF_FUNCTION(Magnitude, magnitude(x), result < V{} ? V{} : result);  // the largest of none is 0
 LF_FUNCTION(Square, square(x), square_root(result));
 LF_FUNCTION(Power, (Elementary<V, false>::pow(magnitude(x), parameter)),
             (Elementary<V, false>::pow(result, splat<V>(1) / parameter)));
@@ -65,7 +66,7 @@ struct Mapped {
   static LF_FN State combine(State a, State b) { return M::combine(a, b); }
   static LF_FN Results<Part<X>> finish(State s, Finish<X> how) {
     const Part<X> result = Function::undo(
-        M::finish(s, Finish<Part<X>>{splat<Part<X>>(1), false}).first, how.parameter);
+        M::finish(s, Finish<Part<X>>{splat<Part<X>>(1), false, false}).first, how.parameter);
     return {result, result};
   }
 };
@@ -77,10 +78,12 @@ struct RunFolder<Mapped<X, M, Function>> {
     Run<Part<X>, typename M::Index, N> mapped;
     LF_UNROLL
     for (int k = 0; k < N; ++k) {
-      mapped.value[k] = run.count > k ? Function::of(run.value[k], run.parameter) : M::padding();
+      mapped.value[k] = is_real(run, k) ? Function::of(run.value[k], run.parameter) : M::padding();
       mapped.position[k] = run.position[k];
     }
     mapped.count = run.count;
+    mapped.parameter = run.parameter;
+    mapped.gaps = false;  // M needs no more than the padding
     return RunFolder<M>::fold(mapped);
   }
 };

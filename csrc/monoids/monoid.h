@@ -8,7 +8,8 @@
 //   finish(state, how)    the results
 //   padding()             for reductions: an element that changes no result when appended
 //   absorbs(state, x)     optional: a quick test that appending x changes nothing
-//   regroupable<N>(x)     optional: where this is false, the CPU scans one element at a time
+//   regroupable<N>(item)  optional: where this is false, the CPU scans one element at a time
+//   settled(state)        optional: what matters of a state that nothing will be put in front of
 //   weighable, weight     optional: a way to scan by plain sums; see logsum.h
 #pragma once
 
@@ -29,6 +30,11 @@ enum Law : int {
   kIndexed = 16,
   // The state holds a sum of exponents in an Index, which fills sooner than a position does.
   kScaled = 32,
+  // These say what an `Item` has besides its element: a gain, a weight, a mask, a head.
+  kGated = 64,
+  kAdjoint = 128,
+  kMasked = 256,
+  kSegmented = 512,
 };
 
 // What a call adds to its monoid's last step.
@@ -36,7 +42,8 @@ template <class V>
 struct Finish {
   // The count for a mean, the degrees of freedom for a variance, the order for a norm, else 1.
   Part<V> parameter;
-  bool root;  // a standard deviation, not a variance
+  bool root;    // a standard deviation, not a variance
+  bool counts;  // whether `parameter` is only a correction, to take off the count of `Masked`
 };
 
 // A monoid with one result gives it twice.
@@ -48,12 +55,12 @@ struct Results {
   B second;
 };
 
-// Combines a power-of-two number of states as a balanced tree, in order.
+// Combines states as a balanced tree, in order.
 template <class M, int N, int kFrom = 0, int kCount = N>
 struct Tree {
   static LF_FN typename M::State fold(Array<typename M::State, N> states) {
     return M::combine(Tree<M, N, kFrom, kCount / 2>::fold(states),
-                      Tree<M, N, kFrom + kCount / 2, kCount / 2>::fold(states));
+                      Tree<M, N, kFrom + kCount / 2, kCount - kCount / 2>::fold(states));
   }
 };
 template <class M, int N, int kFrom>
@@ -63,15 +70,22 @@ struct Tree<M, N, kFrom, 1> {
   }
 };
 
-// A power-of-two number of elements that one thread or lane holds, at rising positions. The first
-// `count` are real and the rest are padding.
+// Elements that one thread or lane holds, at rising positions. `count` of them are real and the
+// rest are padding. The real ones come first unless the run has gaps.
 template <class V, class I, int N>
 struct Run {
   V value[N];
   I position[N];
   I count;
   Part<V> parameter;  // see `Finish`
+  bool gaps;
+  I kept[N];  // with gaps, 1 for a real element and 0 for padding
 };
+
+template <class V, class I, int N>
+LF_FN auto is_real(LF_THREAD const Run<V, I, N>& run, int k) -> decltype(I{} == I{}) {
+  return run.gaps ? run.kept[k] != 0 : run.count > k;
+}
 
 // The state of a run. A monoid specialises this where it knows a cheaper way.
 template <class M>

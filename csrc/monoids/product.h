@@ -1,10 +1,17 @@
 // Products. The floating ones see to it that grouping alone never overflows or underflows.
 #pragma once
 
-#include "monoids/monoid.h"
+#include "monoids/item.h"
 #include "monoids/twofold.h"
 
 namespace lanefold {
+
+// Whether a product of N factors of this binade is sure to be a normal number.
+template <int N, class V>
+LF_FN auto multiplies_safely(V size) -> decltype(size == size) {
+  const Bits<V> limit = splat<Bits<V>>((Number<V>::kBias - 1) / N);
+  return size >= power_of_two<V>(-limit) && size < power_of_two<V>(limit);
+}
 
 // Integers are multiplied unsigned, so that they wrap. F is as for `Digits`.
 template <class V, class I, class F = V>
@@ -23,12 +30,9 @@ struct Product {
     return {D::rounded(s), D::rounded(s)};
   }
 
-  // Whether a product of N factors like x is sure to be zero or a normal number.
   template <int N>
-  static LF_FN auto regroupable(V x) -> decltype(x == x) {
-    const Bits<V> limit = splat<Bits<V>>((Number<V>::kBias - 1) / N);
-    const V size = binade(x);
-    return x == V{} || (size >= power_of_two<V>(-limit) && size < power_of_two<V>(limit));
+  static LF_FN auto regroupable(Item<V, I> item) -> decltype(V{} == V{}) {
+    return item.x == V{} || multiplies_safely<N>(binade(item.x));
   }
 };
 
@@ -83,19 +87,21 @@ struct RunFolder<ScaledProduct<V, I, kWidened, F>> {
   template <int N>
   static LF_FN typename M::State fold(Run<V, I, N> run) {
     constexpr int kBatch = N < 4 ? N : 4;
-    Array<typename M::State, N / kBatch> batches;
+    constexpr int kBatches = (N + kBatch - 1) / kBatch;
+    Array<typename M::State, kBatches> batches;
     LF_UNROLL
-    for (int b = 0; b < N / kBatch; ++b) {
+    for (int b = 0; b < kBatches; ++b) {
       typename M::State batch = M::lift(run.value[b * kBatch], I{});
       LF_UNROLL
       for (int k = 1; k < kBatch; ++k) {
+        if (b * kBatch + k >= N) continue;
         const typename M::State next = M::lift(run.value[b * kBatch + k], I{});
         batch = {batch.fraction * next.fraction, batch.exponent + next.exponent};
       }
       if (kBatch > 2) batch = M::normalised(batch.fraction, batch.exponent);
       batches.at[b] = batch;
     }
-    return Tree<M, N / kBatch>::fold(batches);
+    return Tree<M, kBatches>::fold(batches);
   }
 };
 

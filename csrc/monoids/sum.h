@@ -1,7 +1,7 @@
 // Sums and means.
 #pragma once
 
-#include "monoids/monoid.h"
+#include "monoids/item.h"
 #include "monoids/twofold.h"
 
 namespace lanefold {
@@ -20,6 +20,13 @@ struct Sum {
   static LF_FN State lift(V x, I /*position*/) { return x; }
   static LF_FN State combine(State a, State b) { return a + b; }
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s, s}; }
+};
+
+// An exclusive scan begins with +0.
+template <class V, class I>
+struct Display<Sum<V, I>> {
+  static LF_FN V before(V s, Item<V, I> /*item*/) { return s + V{}; }
+  static LF_FN Results<V> results(V s, Item<V, I> /*item*/) { return {s, s}; }
 };
 
 // A floating sum that keeps what each addition rounds away, so that its error does not grow with

@@ -1,13 +1,14 @@
 // Every fold that the back ends know, and its monoid for each type of element.
 #pragma once
 
+#include "monoids/affine.h"
 #include "monoids/extreme.h"
 #include "monoids/logsum.h"
 #include "monoids/mapped.h"
-#include "monoids/pairs.h"
 #include "monoids/product.h"
 #include "monoids/sum.h"
 #include "monoids/welford.h"
+#include "monoids/wrappers.h"
 
 // X(member of `Monoids`, job, the elements that it takes)
 #define LF_FOLDS(X)               \
@@ -16,7 +17,10 @@
   X(Cummax, Scan, Real)           \
   X(Cummin, Scan, Real)           \
   X(Logcumsumexp, Scan, Floating) \
-  X(Recurrence, Scan, Pairs)      \
+  X(RunningMax, Scan, Real)       \
+  X(RunningMin, Scan, Real)       \
+  X(Recurrence, Scan, Inexact)    \
+  X(Adjoint, Scan, Inexact)       \
   X(Total, Reduce, Real)          \
   X(Nansum, Reduce, Floating)     \
   X(Prod, Reduce, Any)            \
@@ -48,6 +52,10 @@ struct GpuTarget {
   LF_CONST bool kIsCpu = false;
 };
 
+// The CPU groups no more than a vector of gains, and checks those.
+template <class Target, class N, class I>
+using Gain = Either<Target::kIsCpu, PlainGain<N, I>, ScaledGain<N, I>>;
+
 template <class T, class Target>
 struct Monoids {
   LF_CONST bool kFloating = Number<Held<T>>::kFloating;
@@ -66,11 +74,11 @@ struct Monoids {
   using Total = Either<kFloating, CompensatedSum<V, I>, Sum<WideV, WideI>>;
   using Prod =
       Either<kFloating, ScaledProduct<WideV, WideI, kWidened, Factor>, Product<WideV, WideI>>;
-  using Max = Extreme<V, I, Greatest<V>>;
-  using Min = Extreme<V, I, Least<V>>;
-  using Argmax = FirstExtreme<V, I, Greatest<V>>;
-  using Argmin = FirstExtreme<V, I, Least<V>>;
-  using MinMax = Extremes<V, I>;
+  using Max = Extreme<V, I, Greatest<V, T>>;
+  using Min = Extreme<V, I, Least<V, T>>;
+  using Argmax = FirstExtreme<V, I, Greatest<V, T>>;
+  using Argmin = FirstExtreme<V, I, Least<V, T>>;
+  using MinMax = Extremes<V, I, T>;
   using Moments = Welford<WideV, WideI, kWidened>;
   using Logsumexp = LogSum<V, I, false>;
   using Nansum = Mapped<V, Total, NanAsZero>;
@@ -83,9 +91,13 @@ struct Monoids {
 
   using Cumsum = Sum<WideV, WideI>;
   using Cumprod = Either<Target::kIsCpu, Product<WideV, WideI, Factor>, Prod>;
-  using Cummax = LastExtreme<V, I, Greatest<V>>;
-  using Cummin = LastExtreme<V, I, Least<V>>;
+  using Cummax = LastExtreme<V, I, Greatest<V, T>>;
+  using Cummin = LastExtreme<V, I, Least<V, T>>;
+  using RunningMax = Max;
+  using RunningMin = Min;
   using Logcumsumexp = LogSum<WideV, WideI, kWidened>;
+  using Recurrence = Affine<WideV, WideI, Gain<Target, WideV, WideI>, false>;
+  using Adjoint = Affine<WideV, WideI, Gain<Target, WideV, WideI>, true>;
 };
 
 // A complex sum needs no monoid: it is a real one with twice the lines.
@@ -96,7 +108,8 @@ struct Monoids<Pair<T>, Target> {
 
   using Prod = ComplexProduct<V, I, typename Monoids<T, Target>::Factor>;
   using Cumprod = Prod;
-  using Recurrence = Affine<V, I>;
+  using Recurrence = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, false>;
+  using Adjoint = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, true>;
 
   using Total = CompensatedSum<V, I>;
   using Norm0 = Mapped<Pair<V>, Total, IsNonzero>;

@@ -53,10 +53,6 @@ struct Digits {
   static LF_FN F of(V x) { return x; }
   static LF_FN V leading(F x) { return x; }
   static LF_FN V rounded(F x) { return x; }
-  template <class Mask>
-  static LF_FN F choose(Mask mask, F a, F b) {
-    return mask ? a : b;
-  }
 };
 template <class V>
 struct Digits<V, Twofold<V>> {
@@ -66,10 +62,6 @@ struct Digits<V, Twofold<V>> {
   // Beside an infinity the low part is NaN, and adding a zero could change the sign of one.
   static LF_FN V rounded(F x) {
     return x.low != V{} ? if_finite(x.low, x.high + x.low, x.high) : x.high;
-  }
-  template <class Mask>
-  static LF_FN F choose(Mask mask, F a, F b) {
-    return {mask ? a.high : b.high, mask ? a.low : b.low};
   }
 };
 

@@ -8,6 +8,7 @@
 #ifndef LF_FN
 #define LF_FN inline __attribute__((always_inline))
 #define LF_CONST static constexpr
+#define LF_THREAD
 #define LF_UNROLL _Pragma("GCC unroll 64")
 #endif
 
@@ -111,10 +112,30 @@ LF_FN V multiply_add(V a, V b, V c);
 template <class V>
 LF_FN V square_root(V x);
 
+// `mask ? a : b` for a struct of values.
+template <class Mask, class T>
+LF_FN T choose(Mask mask, T a, T b);
+
+// Where a platform has instructions for them: `exp`, `log`, and `max` and `min` that keep NaN.
+template <class V>
+struct Hardware {
+  LF_CONST bool kPresent = false;
+};
+
 // Subtracting zero, unlike adding it, keeps the sign of -0.
 template <class V, class T>
 LF_FN V splat(T x) {
   return Scalar<V>(x) - V{};
+}
+
+// The number x, real or complex.
+template <class V>
+LF_FN V number(int x, V /*type*/) {
+  return splat<V>(x);
+}
+template <class V>
+LF_FN Pair<V> number(int x, Pair<V> /*type*/) {
+  return {splat<V>(x), V{}};
 }
 
 // These two are for values that are not NaN.

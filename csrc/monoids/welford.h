@@ -24,11 +24,8 @@ struct Welford {
 
   static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, V{}, V{}}; }
   static LF_FN V padding() { return V{}; }
-  static LF_FN State lift(V x, I position) {
-    return fold(Run<V, I, 1>{{x}, {position}, I{} + 1, V{}});
-  }
 
-  // Two passes over a run, in registers.
+  // Two passes over a run, in registers. The second also finds what the first rounded away.
   template <int N>
   static LF_FN State fold(Run<V, I, N> run) {
     V largest = binade(run.value[0]);
@@ -36,25 +33,26 @@ struct Welford {
     for (int k = 1; k < N; ++k) largest = larger_size(largest, binade(run.value[k]));
     const V unit = unit_for(largest);
     const V scale = reciprocal_of_unit(unit);
-    const V pivot = if_finite(run.value[0], run.value[0] * scale, V{});
-
-    Array<V, N> distance;
-    LF_UNROLL
-    for (int k = 0; k < N; ++k) {
-      distance.at[k] = run.count > k ? multiply_add(run.value[k], scale, -pivot) : V{};
-    }
-    const V count = convert<V>(run.count);
-    const V offset = Tree<Sum<V, I>, N>::fold(distance) / larger_size(count, splat<V>(1));
 
     // Two chains of additions overlap.
+    Array<V, 2> sums{};
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) sums.at[k % 2] = multiply_add(run.value[k], scale, sums.at[k % 2]);
+    const V count = convert<V>(run.count);
+    const V divisor = larger_size(count, splat<V>(1));
+    const V pivot = (sums.at[0] + sums.at[1]) / divisor;
+
+    Array<V, N> terms;
     Array<V, 2> squares{};
     LF_UNROLL
     for (int k = 0; k < N; ++k) {
-      const V deviation = run.count > k ? distance.at[k] - offset : V{};
-      squares.at[k % 2] = multiply_add(deviation, deviation, squares.at[k % 2]);
+      terms.at[k] = is_real(run, k) ? multiply_add(run.value[k], scale, -pivot) : V{};
+      squares.at[k % 2] = multiply_add(terms.at[k], terms.at[k], squares.at[k % 2]);
     }
-    const V mean = pivot + offset;
-    return {unit, mean, offset - (mean - pivot), squares.at[0] + squares.at[1], count};
+    const V excess = Tree<Sum<V, I>, N>::fold(terms);
+    const V offset = excess / divisor;
+    return {unit, pivot, offset, multiply_add(-excess, offset, squares.at[0] + squares.at[1]),
+            count};
   }
 
   // The mean moves from the heavier side, which the identity never is.
@@ -78,7 +76,7 @@ struct Welford {
   static LF_FN Results<V> finish(State s, Finish<V> how) {
     const V spread = s.squares / how.parameter;
     return {(how.root ? square_root(spread) : spread * s.unit) * s.unit,
-            if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit};
+            s.count > V{} ? if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit : spread};
   }
 
   static LF_FN V unit_for(V power) { return kWidened ? splat<V>(1) : nearest_unit(power); }

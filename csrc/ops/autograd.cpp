@@ -1,6 +1,7 @@
 #include "ops/autograd.h"
 
-#include <ATen/TensorOperators.h>
+#include <ATen/ops/real.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -14,22 +15,28 @@ using at::Tensor;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-// From the saved tensors, which are the inputs and then the results, and the results' gradients.
-using Backward = std::function<variable_list(const variable_list&, const variable_list&)>;
-
 bool is_differentiable(const Tensor& x) { return x.is_floating_point() || x.is_complex(); }
+bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(); }
+Tensor or_undefined(const Tensor* x) { return x != nullptr ? *x : Tensor(); }
 
 class FoldNode final : public Node {
  public:
-  FoldNode(std::string name, Backward backward)
-      : name_(std::move(name)), backward_(std::move(backward)) {}
+  FoldNode(std::string name, Linearisation call) : name_(std::move(name)), call_(std::move(call)) {}
 
   std::string name() const override { return name_; }
 
   // Results must have their tangents by now, as those are saved with them.
-  void save(const variable_list& inputs, const variable_list& results) {
-    for (const Tensor& input : inputs) saved_.emplace_back(input, /*is_output=*/false);
-    for (const Tensor& result : results) saved_.emplace_back(result, is_differentiable(result));
+  void save(const Point& point) {
+    const bool linear = call_.is_linear();
+    for (const Tensor& x : {point.values.input, point.values.gain, point.values.initial}) {
+      is_complex_.push_back(x.defined() && x.is_complex());
+      saved_.emplace_back(linear ? Tensor() : x, /*is_output=*/false);
+    }
+    for (const Tensor& x : {point.flags, point.offsets})
+      saved_.emplace_back(x, /*is_output=*/false);
+    if (linear) return;
+    for (const Tensor& result : point.results)
+      saved_.emplace_back(result, is_differentiable(result));
   }
 
   void release_variables() override {
@@ -40,54 +47,59 @@ class FoldNode final : public Node {
  protected:
   variable_list apply(variable_list&& gradients) override {
     const std::scoped_lock lock(mutex_);
-    variable_list tensors;
-    for (const auto& tensor : saved_) tensors.push_back(tensor.unpack(getptr()));
-    return backward_(tensors, gradients);
+    if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(3);
+    variable_list saved;
+    for (const auto& tensor : saved_) saved.push_back(tensor.unpack(getptr()));
+    const Point point{
+        {saved[0], saved[1], saved[2]}, saved[3], saved[4], at::TensorList(saved).slice(5)};
+    const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
+                        task_should_compute_output(2)};
+    const Variables found = (call_.op.is_scan() ? scan_gradients : reduction_gradients)(
+        call_, point, gradients, wanted);
+    variable_list result{found.input, found.gain, found.initial};
+    for (size_t k = 0; k < result.size(); ++k) {
+      if (result[k].defined() && result[k].is_complex() && !is_complex_[k])
+        result[k] = at::real(result[k]);
+    }
+    return result;
   }
 
  private:
   std::string name_;
-  Backward backward_;
+  Linearisation call_;
   std::vector<torch::autograd::SavedVariable> saved_;
+  std::vector<bool> is_complex_;
 };
 
 // Nodes were held by std::shared_ptr before they were by c10::intrusive_ptr.
 template <class Pointer = decltype(torch::autograd::Edge::function), class N = FoldNode>
-Pointer make_node(std::string name, Backward backward) {
+Pointer make_node(std::string name, const Linearisation& call) {
   if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
-    return std::shared_ptr<N>(new N(std::move(name), std::move(backward)),
-                              [](N* node) { deleteNode(node); });
+    return std::shared_ptr<N>(new N(std::move(name), call), [](N* node) { deleteNode(node); });
   } else {
-    return c10::make_intrusive<N>(std::move(name), std::move(backward));
+    return c10::make_intrusive<N>(std::move(name), call);
   }
 }
 
-// Replaces the arguments with the results, and returns those.
-variable_list run_below(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-                        torch::jit::Stack* stack) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-  variable_list results;
-  for (const c10::IValue& result : torch::jit::last(*stack, handle.schema().returns().size())) {
-    results.push_back(result.toTensor());
-  }
-  return results;
-}
-
-// Gives the results a history if the inputs need one, and returns its node.
-FoldNode* record(const c10::OperatorHandle& handle, const variable_list& inputs,
-                 const variable_list& results, Backward backward) {
-  if (!torch::autograd::compute_requires_grad(inputs) || !is_differentiable(results[0]))
-    return nullptr;
-  const auto node = make_node(handle.schema().name() + "Backward", std::move(backward));
-  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+// All tangents are worked out before any is set, or they would be differentiated in their turn.
+void set_tangents(const Linearisation& call, Point point, const variable_list& results) {
+  const auto split = [](Tensor& x) {
+    if (!has_tangent(x)) return Tensor();
+    return std::exchange(x, x._fw_primal(0))._fw_grad(0);
+  };
+  const Variables tangents{split(point.values.input), split(point.values.gain),
+                           split(point.values.initial)};
+  const Tensors changes =
+      (call.op.is_scan() ? scan_tangents : reduction_tangents)(call, point, tangents);
+  const Tensor* change = changes.begin();
   for (const Tensor& result : results) {
-    if (is_differentiable(result)) torch::autograd::set_history(result, node);
+    if (!is_differentiable(result)) continue;
+    const Tensor tangent =
+        change->is_complex() && !result.is_complex() ? at::real(*change) : *change;
+    result._set_fw_grad(tangent.to(result.scalar_type()), 0, /*is_inplace_op=*/false);
+    ++change;
   }
-  return static_cast<FoldNode*>(node.get());
 }
-
-bool has_tangent(const Tensor& x) { return x._fw_grad(0).defined(); }
 
 class FoldAutograd final : public c10::OperatorKernel {
  public:
@@ -96,29 +108,43 @@ class FoldAutograd final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) const {
-    const Tensor input = torch::jit::peek(*stack, 0, signature_.count).toTensor();
-    if (!torch::autograd::compute_requires_grad(input) && !has_tangent(input)) {
+    const auto run_below = [&] {
       const at::AutoDispatchBelowADInplaceOrView guard;
-      return handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-    }
-    const Linearisation call(op_, signature_.read(*stack));
-    const variable_list results = run_below(handle, keys, stack);
-    FoldNode* node = record(
-        handle, {input}, results,
-        [call](const variable_list& saved, const variable_list& gradients) {
-          if (saved.empty()) return variable_list{call.backward({}, {}, gradients)};
-          return variable_list{call.backward(saved[0], at::TensorList(saved).slice(1), gradients)};
-        });
+      handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+    };
+    const auto is_active = [](const c10::IValue& value) {
+      return value.isTensor() && (torch::autograd::compute_requires_grad(value.toTensor()) ||
+                                  has_tangent(value.toTensor()));
+    };
+    if (std::ranges::none_of(torch::jit::last(*stack, signature_.count), is_active))
+      return run_below();
 
-    // All tangents are worked out before any is set, or they would be differentiated in their turn.
-    variable_list tangents;
-    for (size_t k = 0; has_tangent(input) && k < results.size() && is_differentiable(results[k]);
-         ++k) {
-      tangents.push_back(call.tangent(input._fw_primal(0), results, k, input._fw_grad(0)));
+    const Request request = signature_.read(*stack);
+    const Linearisation call(op_, request);
+    const variable_list variables{request.input, or_undefined(request.gain),
+                                  or_undefined(request.initial)};
+    Point point{{variables[0], variables[1], variables[2]},
+                or_undefined(request.flags),
+                or_undefined(request.offsets),
+                {}};
+    run_below();
+    variable_list results;
+    for (const c10::IValue& result : torch::jit::last(*stack, handle.schema().returns().size())) {
+      results.push_back(result.toTensor());
     }
-    for (size_t k = 0; k < tangents.size(); ++k)
-      results[k]._set_fw_grad(tangents[k], 0, /*is_inplace_op=*/false);
-    if (node != nullptr && !call.is_linear()) node->save({input}, results);
+    if (!is_differentiable(results[0])) return;
+    point.results = results;
+
+    decltype(make_node("", call)) node;
+    if (torch::autograd::compute_requires_grad(variables)) {
+      node = make_node(handle.schema().name() + "Backward", call);
+      node->set_next_edges(torch::autograd::collect_next_edges(variables));
+      for (const Tensor& result : results) {
+        if (is_differentiable(result)) torch::autograd::set_history(result, node);
+      }
+    }
+    if (std::ranges::any_of(variables, has_tangent)) set_tangents(call, point, results);
+    if (node) static_cast<FoldNode&>(*node).save(point);
   }
 
  private:
@@ -126,36 +152,11 @@ class FoldAutograd final : public c10::OperatorKernel {
   Signature signature_;
 };
 
-void recurrence_autograd(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-                         torch::jit::Stack* stack) {
-  const Tensor gain = torch::jit::peek(*stack, 0, 3).toTensor();
-  const Tensor bias = torch::jit::peek(*stack, 1, 3).toTensor();
-  const int64_t dim = stack->back().toInt();
-  const Tensor h = run_below(handle, keys, stack)[0];
-  FoldNode* node = record(handle, {gain, bias}, {h},
-                          [dim](const variable_list& saved, const variable_list& gradients) {
-                            if (!gradients[0].defined()) return variable_list(2);
-                            const Tensor of_bias = reverse_recurrence(saved[0], gradients[0], dim);
-                            return variable_list{of_bias * delayed(saved[2], dim, 0), of_bias};
-                          });
-
-  if (has_tangent(gain) || has_tangent(bias)) {
-    Tensor push = has_tangent(bias) ? bias._fw_grad(0) : at::zeros_like(h);
-    if (has_tangent(gain)) push = push + gain._fw_grad(0) * delayed(h, dim, 0);
-    h._set_fw_grad(recurrence(has_tangent(gain) ? gain._fw_primal(0) : gain, push, dim), 0,
-                   /*is_inplace_op=*/false);
-  }
-  if (node != nullptr) node->save({gain, bias}, {h});
-}
-
 }  // namespace
 
 torch::CppFunction autograd_kernel(const Operator& op, const c10::FunctionSchema& schema) {
+  if (op.fold == plan::Fold::kAdjoint) return torch::autograd::autogradNotImplementedFallback();
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<FoldAutograd>(op, schema));
-}
-
-torch::CppFunction recurrence_autograd_kernel() {
-  return torch::CppFunction::makeFromBoxedFunction<recurrence_autograd>();
 }
 
 }  // namespace lanefold::ops

@@ -10,7 +10,4 @@ namespace lanefold::ops {
 
 torch::CppFunction autograd_kernel(const Operator& op, const c10::FunctionSchema& schema);
 
-// For `_recurrence(gain, bias, dim)`.
-torch::CppFunction recurrence_autograd_kernel();
-
 }  // namespace lanefold::ops

@@ -1,6 +1,9 @@
 #include "ops/call.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/OpMathType.h>
+#include <ATen/ops/result_type.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/WrapDimMinimal.h>
 
@@ -31,6 +34,9 @@ std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Reques
            (op.fold == Fold::kNansum && at::isFloatingType(input) && !at::isFloatingType(type));
   };
   if (lacks(input)) return input;
+  for (const at::Tensor* extra : {request.gain, request.weight, request.initial}) {
+    if (extra != nullptr && !find_dtype(extra->scalar_type())) return extra->scalar_type();
+  }
   if (request.dtype && lacks_cast_to(*request.dtype)) return request.dtype;
   for (const at::Tensor* out : request.outs) {
     const bool sets_element = op.typing == Typing::kPromoted || op.typing == Typing::kAveraged;
@@ -56,11 +62,14 @@ Call::Call(const Operator& op, const Request& request)
   TORCH_CHECK(!std::isnan(request.order), op.name, "(): ord must be a real number");
   resolve_dtypes();
   resolve_dims();
-  TORCH_CHECK(length > 0 || (request.order >= 0 && fold != Fold::kNormMax), op.name,
+  check_options();
+  const bool may_be_empty = request.selects() || request.initial != nullptr;
+  TORCH_CHECK(length > 0 || may_be_empty || (request.order >= 0 && fold != Fold::kNormMax), op.name,
               "(): cannot compute the ", request.order, " norm of no elements");
   // The norm of one element is its magnitude, even if a power of that would overflow.
-  if (op.typing == Typing::kNormed && length == 1 && fold != Fold::kNorm0) fold = Fold::kNormMax;
-  if (!is_scan() && !op.of_nothing) check_not_empty();
+  if (op.typing == Typing::kNormed && length == 1 && fold != Fold::kNorm0 && !may_be_empty)
+    fold = Fold::kNormMax;
+  if (!is_scan() && !op.of_nothing && !may_be_empty) check_not_empty();
   check_outs();
 }
 
@@ -78,15 +87,72 @@ void Call::resolve_dims() {
     const int64_t dim = c10::maybe_wrap_dim(given, rank);
     TORCH_CHECK(!folded[dim], "dim ", dim, " appears multiple times in the list of dims");
     folded.set(dim);
+    axis = dim;
   }
   for (int64_t dim = 0; dim < rank; ++dim) {
     if (folded[dim]) length *= sizes[dim];
-    if (!folded[dim] || is_scan()) {
-      shape.push_back(sizes[dim]);
-    } else if (request.keepdim) {
-      shape.push_back(1);
-    }
   }
+  if (request.offsets != nullptr) {
+    const at::Tensor& offsets = *request.offsets;
+    TORCH_CHECK_TYPE(offsets.scalar_type() == at::kInt || offsets.scalar_type() == at::kLong,
+                     op.name, "(): offsets must be int32 or int64, but are ",
+                     offsets.scalar_type());
+    TORCH_CHECK_VALUE(offsets.dim() == 1 && offsets.numel() > (length > 0 ? 1 : 0), op.name,
+                      "(): offsets must be 1-D and go from 0 to ", length, ", but have shape ",
+                      offsets.sizes());
+    TORCH_CHECK_VALUE(rank > 0 && (is_scan() || rank == 1 || request.dims.size() == 1), op.name,
+                      "(): offsets need exactly one dim");
+    segments = offsets.numel() - 1;
+  }
+  TORCH_CHECK_VALUE(!request.options.include_initial || (!request.dims.empty() && rank > 0),
+                    op.name, "(): include_initial needs a dim");
+  shape = result_shape(sizes, segments);
+}
+
+void Call::check_options() const {
+  const Options& options = request.options;
+  TORCH_CHECK_VALUE(!(options.exclusive && options.include_initial), op.name,
+                    "(): give either exclusive or include_initial, not both");
+  TORCH_CHECK_VALUE(!options.include_initial || !request.selects(), op.name,
+                    "(): include_initial does not go with offsets or reset");
+  TORCH_CHECK_VALUE(!is_scan() || request.offsets == nullptr || request.flags == nullptr, op.name,
+                    "(): give either offsets or reset, not both");
+  TORCH_CHECK_NOT_IMPLEMENTED(!options.ignore_nan || !request.input.is_complex(), op.name,
+                              "(): ignore_nan does not take complex input");
+
+  const auto check = [&](const at::Tensor& x, const char* name, at::IntArrayRef target,
+                         bool number) {
+    TORCH_CHECK(x.device() == request.input.device() || (number && is_number(x)), op.name,
+                "(): ", name, " is on ", x.device(), ", but the input is on ",
+                request.input.device());
+    TORCH_CHECK(at::is_expandable_to(x.sizes(), target), op.name, "(): ", name, " has shape ",
+                x.sizes(), ", which does not broadcast to ", target);
+  };
+  const at::IntArrayRef sizes = request.input.sizes();
+  if (request.gain != nullptr) check(*request.gain, "a", sizes, true);
+  if (request.weight != nullptr) check(*request.weight, "weight", sizes, false);
+  if (request.offsets != nullptr)
+    check(*request.offsets, "offsets", request.offsets->sizes(), false);
+  if (request.flags != nullptr) {
+    const char* const name = is_scan() ? "reset" : "where";
+    TORCH_CHECK_TYPE(request.flags->scalar_type() == at::kBool, op.name, "(): ", name,
+                     " must be bool, but is ", request.flags->scalar_type());
+    check(*request.flags, name, sizes, false);
+  }
+  if (request.initial != nullptr) {
+    const at::ScalarType type = request.initial->scalar_type();
+    TORCH_CHECK_TYPE(at::canCast(type, element == at::kBool ? at::kLong : element), op.name,
+                     "(): an initial value of ", type, " can't be cast to ", element);
+    check(*request.initial, "initial", end_shape(sizes, segments), true);
+  }
+}
+
+at::ScalarType Call::accumulator(bool widens) const {
+  if (op.typing == Typing::kInputs) return element;
+  if (at::isIntegralType(element, /*includeBool=*/false)) return at::kLong;
+  if (widens && at::toRealValueType(element) == at::kFloat)
+    return at::promoteTypes(element, at::kDouble);
+  return at::toOpMathType(element);
 }
 
 void Call::resolve_dtypes() {
@@ -124,6 +190,12 @@ void Call::resolve_dtypes() {
       dtypes.push_back(at::toRealValueType(element));
       return;
     case Typing::kFloating: need_floating(input); break;
+    case Typing::kGated:
+      need_floating(input);
+      element = at::result_type(*request.gain, request.input);
+      TORCH_CHECK_NOT_IMPLEMENTED(find_dtype(element), op.name,
+                                  "(): lanefold has no kernel for dtype ", element);
+      break;
     case Typing::kFloated:
       if (!inexact(input)) element = c10::get_default_dtype_as_scalartype();
       break;

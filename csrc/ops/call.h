@@ -10,6 +10,10 @@ namespace lanefold::ops {
 
 std::optional<plan::Dtype> find_dtype(at::ScalarType type);
 
+// For a type that `Call` has checked.
+// NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+inline plan::Dtype dtype_of(at::ScalarType type) { return *find_dtype(type); }
+
 // The first of the request's dtypes for which there are no kernels.
 std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Request& request);
 
@@ -20,22 +24,53 @@ struct Call {
   // Throws the type of error that stock torch does, and changes nothing.
   Call(const Operator& op, const Request& request);
 
-  bool is_scan() const { return plan::job_of(op.fold) == plan::Job::kScan; }
+  bool is_scan() const { return op.is_scan(); }
+  // The type that a fold is carried in. The CPU widens float32 in a scan.
+  at::ScalarType accumulator(bool widens) const;
+
+  // The shape of a reduction's results, and of a scan's seeds and states. `segments` counts only
+  // with offsets.
+  template <class Size>
+  c10::SmallVector<Size, at::kDimVectorStaticSize> end_shape(c10::ArrayRef<Size> sizes,
+                                                             const Size& segments) const {
+    c10::SmallVector<Size, at::kDimVectorStaticSize> ends;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (has_end_dim(dim))
+        ends.push_back(!folded[dim] ? sizes[dim] : request.offsets != nullptr ? segments : 1);
+    }
+    return ends;
+  }
+  bool has_end_dim(size_t dim) const {
+    return !folded[dim] || request.keepdim ||
+           (request.offsets != nullptr && std::cmp_equal(dim, axis));
+  }
+
+  template <class Size>
+  c10::SmallVector<Size, at::kDimVectorStaticSize> result_shape(c10::ArrayRef<Size> sizes,
+                                                                const Size& segments) const {
+    if (!is_scan()) return end_shape(sizes, segments);
+    c10::SmallVector<Size, at::kDimVectorStaticSize> result(sizes);
+    if (request.options.include_initial) result[axis] += 1;
+    return result;
+  }
 
   const Operator& op;
   const Request& request;
   plan::Fold fold;
   std::bitset<64> folded;
+  int64_t axis = 0;  // the folded dim, if there is just one
   int64_t length = 1;
+  int64_t segments = 0;
   at::DimVector shape;
   at::ScalarType element;
-  c10::SmallVector<at::ScalarType, 2> dtypes;  // of each result
+  c10::SmallVector<at::ScalarType, 2> dtypes;  // of each result, without the state
 
  private:
   void resolve_dims();
   void resolve_dtypes();
   void check_not_empty() const;
   void check_outs() const;
+  void check_options() const;
 };
 
 }  // namespace lanefold::ops

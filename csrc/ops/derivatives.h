@@ -1,5 +1,6 @@
 // The derivatives of torch.ops.lanefold. They are written with differentiable operators and with
-// symbolic sizes, so they can be differentiated, batched and traced in their turn.
+// symbolic sizes, so they can be differentiated, batched and traced in their turn. Nothing divides
+// by an element, so zeros are no special case.
 #pragma once
 
 #include "ops/operators.h"
@@ -7,37 +8,77 @@
 
 namespace lanefold::ops {
 
-// A call, as its derivatives need it.
+// One tensor for each differentiable argument: its value, gradient or tangent. Any may be
+// undefined.
+struct Variables {
+  at::Tensor input;
+  at::Tensor gain;
+  at::Tensor initial;
+};
+
+struct Wanted {
+  bool input;
+  bool gain;
+  bool initial;
+};
+
+// The tensors of a call.
+struct Point {
+  Variables values;
+  at::Tensor flags;
+  at::Tensor offsets;
+  at::TensorList results;
+};
+
+// The rest of a call, as its derivatives need it.
 struct Linearisation {
   Linearisation(const Operator& op, const Request& request);
 
-  // Sums need neither their input nor their results, and so must not keep them.
+  // Sums need none of their variables or results, and so must not keep them.
   bool is_linear() const;
-
-  // The input's gradient from those of the results, any of which may be undefined.
-  at::Tensor backward(const at::Tensor& input, at::TensorList results,
-                      at::TensorList gradients) const;
-  at::Tensor tangent(const at::Tensor& input, at::TensorList results, size_t result,
-                     const at::Tensor& direction) const;
 
   const Operator& op;
   plan::Fold fold;
   c10::SymDimVector sizes;  // with a 0-d input as one element
   at::DimVector dims;       // rising
   bool scalar;
+  bool all_dims;
   bool keepdim;
   double correction;
   double order;
-  at::ScalarType input_dtype;
+  Options options;
   std::optional<at::ScalarType> cast;
 };
 
-// h[t] = gain[t] h[t - 1] + bias[t] along `dim`, from zero; and the same from the other end, where
-// the gain between two positions is that of the later one.
-at::Tensor recurrence(const at::Tensor& gain, const at::Tensor& bias, int64_t dim);
-at::Tensor reverse_recurrence(const at::Tensor& gain, const at::Tensor& bias, int64_t dim);
+// Gradients come from those of the results, any but not all of which may be undefined. They may be
+// broadcast and of another dtype, which autograd mends. Tangents are for the differentiable
+// results.
+Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
+                         Wanted wanted);
+Variables reduction_gradients(const Linearisation& call, const Point& point,
+                              at::TensorList gradients, Wanted wanted);
+Tensors scan_tangents(const Linearisation& call, const Point& point, const Variables& tangents);
+Tensors reduction_tangents(const Linearisation& call, const Point& point,
+                           const Variables& tangents);
 
-// x moved one place along `dim`, with `first` in the place that opens.
-at::Tensor delayed(const at::Tensor& x, int64_t dim, double first);
+// What those share.
+
+using Keywords = std::unordered_map<std::string, c10::IValue>;
+
+// Calls an overload of torch.ops.lanefold. An undefined tensor among the keywords is left out.
+Tensors call_op(const std::string& name, const std::string& overload, torch::jit::Stack arguments,
+                const Keywords& keywords);
+
+// 16-bit floats are differentiated in float32, and rounded once.
+at::Tensor widened(const at::Tensor& x);
+at::Tensor conjugate(const at::Tensor& x);
+// An undefined weight is 1. A bool weight selects, so that it stops infinities too.
+at::Tensor weighted(const at::Tensor& x, const at::Tensor& weight);
+// An undefined term is 0.
+at::Tensor plus(const at::Tensor& a, const at::Tensor& b);
+// exp(x - total), which is 0 for a term of -inf even if the total is -inf too.
+at::Tensor share(const at::Tensor& x, const at::Tensor& total);
+// The row-major position of each element within the folded dims, in a shape that broadcasts.
+at::Tensor positions(const Linearisation& call, at::Device device);
 
 }  // namespace lanefold::ops

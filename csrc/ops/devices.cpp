@@ -1,5 +1,6 @@
 #include "ops/devices.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Version.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty.h>
@@ -9,6 +10,7 @@
 
 #include <atomic>
 
+#include "cpu/host.h"
 #include "cpu/run.h"
 #include "cuda/runtime.h"
 #include "gpu/engine.h"
@@ -53,7 +55,7 @@ void run_with(gpu::Engine& engine, const plan::KernelSpecs& specs, const plan::P
               c10::Device device, gpu::Stream stream) {
   at::Tensor scratch;
   const auto allocate = [&](i64 bytes) {
-    scratch = at::empty({bytes}, at::TensorOptions(at::kByte).device(device));
+    scratch = ops::allocate({bytes}, at::kByte, device);
     return gpu::Buffer{scratch.mutable_data_ptr(), bytes, &scratch};
   };
   engine.run(specs, problem, allocate, stream);
@@ -73,6 +75,27 @@ void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Device dev
 }
 
 }  // namespace
+
+// A trip through the dispatcher would be a fifth of a small call.
+at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device device) {
+  if (device.is_cuda()) {
+    const c10::DeviceGuard guard(device);
+    return at::detail::empty_generic(shape, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype,
+                                     std::nullopt);
+  }
+  if (!device.is_cpu()) return at::empty(shape, at::TensorOptions(dtype).device(device));
+  at::Tensor tensor = at::detail::empty_cpu(shape, dtype);
+  cpu::prefer_huge_pages(tensor.mutable_data_ptr(), static_cast<i64>(tensor.nbytes()));
+  return tensor;
+}
+
+bool runs_on_host(c10::Device device) { return device.is_cpu() && diversion.load() == nullptr; }
+
+bool asserts(c10::Device device) {
+  const gpu::Engine* engine = device.is_cpu() ? diversion.load() : nullptr;
+  return device.is_cuda() || (engine != nullptr && engine->device().asserts);
+}
 
 void run_on(c10::Device device, const plan::Problem& problem) {
   if (device.is_cuda()) {

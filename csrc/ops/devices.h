@@ -1,7 +1,7 @@
 // From torch's devices to the back ends.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/core/Tensor.h>
 #include <c10/core/DispatchKey.h>
 
 #include "plan/problem.h"
@@ -15,6 +15,13 @@ struct Backend {
 inline constexpr std::array kBackends{Backend{"cpu", c10::DispatchKey::CPU},
                                       Backend{"cuda", c10::DispatchKey::CUDA},
                                       Backend{"mps", c10::DispatchKey::MPS}};
+
+// Uninitialised, from torch's allocator.
+at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device device);
+
+// Whether the CPU back end serves this device, and whether its kernels check their own offsets.
+bool runs_on_host(c10::Device device);
+bool asserts(c10::Device device);
 
 void run_on(c10::Device device, const plan::Problem& problem);
 

@@ -19,18 +19,18 @@ using plan::Dtype;
 using plan::is_floating;
 
 // Small integers, and for products powers of two, so that the grouping hardly matters.
-std::vector<double> make_values(const plan::Problem& probe, bool with_nan) {
-  const bool pairs = plan::part_of(probe.dtype[kInput]) != probe.dtype[kInput];
-  const bool multiplies = probe.fold == plan::Fold::kProd || probe.fold == plan::Fold::kCumprod;
-  const bool fractions = is_floating(probe.dtype[kInput]) && is_floating(probe.element);
-  const bool is_unsigned =
-      probe.dtype[kInput] == Dtype::kBool || probe.dtype[kInput] == Dtype::kByte;
+std::vector<double> make_elements(const plan::Problem& probe, Operand operand, i64 count,
+                                  std::minstd_rand& random) {
+  const Dtype dtype = probe.dtype[operand];
+  const bool pairs = plan::part_of(dtype) != dtype;
+  const bool multiplies =
+      operand == kGain || probe.fold == plan::Fold::kProd || probe.fold == plan::Fold::kCumprod;
+  const bool fractions = is_floating(dtype) && is_floating(probe.element) && operand != kGain;
+  const bool is_unsigned = dtype == Dtype::kBool || dtype == Dtype::kByte;
   // Both words of an int64 should matter.
-  const double unit =
-      probe.dtype[kInput] == Dtype::kLong && probe.element == Dtype::kLong ? 0x1p32 + 1 : 1;
+  const double unit = dtype == Dtype::kLong && probe.element == Dtype::kLong ? 0x1p32 + 1 : 1;
 
-  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): the same check every time
-  std::vector<double> values(probe.lines() * probe.length() * (pairs ? 2 : 1));
+  std::vector<double> values(count * (pairs ? 2 : 1));
   for (double& value : values) {
     const double sign = is_unsigned || random() % 2 == 0 ? 1 : -1;
     // Each size is half as likely as the one below, so that a line has one extreme or a few.
@@ -42,14 +42,25 @@ std::vector<double> make_values(const plan::Problem& probe, bool with_nan) {
     value = sign * unit * (!multiplies ? size : size >= 8 ? factor : 1);
   }
   // A complex factor lies on one of the two axes.
-  for (size_t k = 0; pairs && probe.fold != plan::Fold::kRecurrence && k < values.size(); k += 2) {
-    values[k + random() % 2] = 0;
+  for (size_t k = 0; pairs && k < values.size(); k += 2) values[k + random() % 2] = 0;
+  return values;
+}
+
+std::vector<double> make_values(const plan::Problem& probe, Operand operand, i64 count) {
+  std::minstd_rand random(operand + 1);
+  if (operand != kFlags && operand != kOffsets) return make_elements(probe, operand, count, random);
+  std::vector<double> values(count);
+  if (operand == kFlags) {
+    // Heads are rare enough that carries cross tiles.
+    for (double& flag : values)
+      flag = probe.is_scan() ? random() % (probe.length() / 2 + 2) == 0 : random() % 4 > 0;
+    return values;
   }
-  // A recurrence's gains are 1 and -1.
-  for (size_t k = 0; probe.fold == plan::Fold::kRecurrence && k < values.size(); k += 2) {
-    values[k] = std::copysign(1, values[k]);
-  }
-  if (with_nan) values[values.size() / 3] = values[values.size() * 3 / 4] = NAN;
+  for (double& offset : values) offset = static_cast<double>(random() % probe.length());
+  values[0] = 0;
+  values[1] = values[2];  // an empty segment
+  values[3] = static_cast<double>(probe.length());
+  std::ranges::sort(values);
   return values;
 }
 
@@ -84,25 +95,33 @@ void bind(plan::Problem& problem, Operand operand, const at::Tensor& tensor) {
 
 void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem, c10::Device device,
                    const std::function<void(const plan::Problem&)>& solve) {
-  const bool scan = plan::job_of(problem.fold) == plan::Job::kScan;
   for (const bool with_nan : {false, true}) {
     if (with_nan && !(is_floating(problem.dtype[kInput]) && is_floating(problem.element))) break;
     plan::Problem on_device = plan::make_probe(specs, problem);
     plan::Problem on_host = on_device;
-    const std::vector<double> values = make_values(on_host, with_nan);
-    const i64 count = on_host.lines() * on_host.length();
 
     // Every operand is a tensor of bytes, and a result that nobody writes keeps these.
     plan::PerOperand<at::Tensor> host;
     plan::PerOperand<at::Tensor> copy;
-    for (const Operand operand : {kInput, kFirst, kSecond}) {
-      if (problem.data[operand] == nullptr) continue;
-      const i64 elements = scan || operand == kInput ? count : on_host.lines();
-      host[operand] = at::full({elements * plan::size_of(problem.dtype[operand])}, 0x55, at::kByte);
+    for (const Operand operand : plan::kAllOperands) {
+      if (!problem.has(operand)) continue;
+      const Dtype dtype = problem.dtype[operand];
+      host[operand] = at::full({on_host.extent(operand)}, 0x55, at::kByte);
       bind(on_host, operand, host[operand]);
-      if (operand == kInput) {
-        convert(values.data(), Dtype::kDouble, on_host.data[kInput],
-                plan::part_of(problem.dtype[kInput]), std::ssize(values));
+      if (!is_result(operand)) {
+        std::vector<double> values =
+            make_values(on_host, operand, host[operand].numel() / plan::size_of(dtype));
+        if (operand == kInput && with_nan) {
+          // Both parts of a complex number, as groupings differ in when one spreads to the other.
+          for (const size_t k : {values.size() / 3, values.size() * 3 / 4})
+            values[k] = values[std::min(k ^ 1, values.size() - 1)] = NAN;
+        }
+        convert(values.data(), Dtype::kDouble, on_host.data[operand], plan::part_of(dtype),
+                std::ssize(values));
+      }
+      if (problem.is_number(operand)) {
+        on_device.data[operand] = on_host.data[operand];
+        continue;
       }
       copy[operand] = host[operand].to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true);
       bind(on_device, operand, copy[operand]);
@@ -111,11 +130,11 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
     solve(on_device);
     on_host.simplify();
     cpu::run(on_host);
-    for (const Operand result : {kFirst, kSecond}) {
+    for (const Operand result : {kFirst, kSecond, kState}) {
       if (host[result].defined() &&
           !agree(copy[result].cpu(), host[result], plan::part_of(problem.dtype[result]))) {
-        throw gpu::BuildError(gpu::kernel_name(specs.front()) + " failed its known-answer check" +
-                              (with_nan ? " on NaN" : ""));
+        throw gpu::BuildError(gpu::kernel_name(plan::main_kernel(specs)) +
+                              " failed its known-answer check" + (with_nan ? " on NaN" : ""));
       }
     }
   }

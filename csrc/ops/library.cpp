@@ -1,4 +1,4 @@
-// torch.ops.lanefold: each operator, and its `out=` form.
+// torch.ops.lanefold: each operator, and its further overloads.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -28,27 +28,68 @@ class Kernel final : public c10::OperatorKernel {
   Signature signature_;
 };
 
-c10::FunctionSchema schema_of(const Operator& op, bool out) {
+enum class Form : u8 { kPlain, kOut, kState };
+
+// The options that are tensors may be given by position too, as vmap takes no others.
+c10::FunctionSchema schema_of(const Operator& op, Form form) {
+  std::string arguments = op.arguments;
+  const size_t star = std::min(arguments.find(", *"), arguments.size());
+  std::string keywords = arguments.substr(std::min(star + 3, arguments.size()));
+  arguments.resize(star);
+  if (op.is_scan() || op.takes_initial) arguments += ", Tensor? initial=None";
+  arguments += op.is_scan() ? ", Tensor? reset=None" : ", Tensor? where=None";
+  arguments += ", Tensor? offsets=None";
+  keywords += op.is_scan()
+                  ? ", bool reverse=False, bool exclusive=False, bool include_initial=False"
+                  : ", bool ignore_nan=False";
+
   std::string overload = op.overload;
-  std::string arguments = "Tensor self";
-  if (*op.arguments != '\0') arguments.append(", ").append(op.arguments);
   const bool pair = op.returns == Returns::kBoth;
-  std::string returns = pair ? "(Tensor, Tensor)" : "Tensor";
-  if (out) {
-    overload += overload.empty() ? "out" : "_out";
-    if (arguments.find('*') == std::string::npos) arguments += ", *";
+  std::string returns = pair ? "Tensor, Tensor" : "Tensor";
+  if (form != Form::kPlain)
+    overload.append(overload.empty() ? "" : "_").append(form == Form::kOut ? "out" : "state");
+  if (form == Form::kState) {
+    keywords += ", bool return_state";
+    returns += ", Tensor";
+  } else if (form == Form::kOut) {
     const char* const outs = op.fold == plan::Fold::kMinMax
                                  ? ", Tensor(a!) min, Tensor(b!) max"
                                  : ", Tensor(a!) values, Tensor(b!) indices";
-    arguments += pair ? outs : ", Tensor(a!) out";
-    returns = pair ? "(Tensor(a!), Tensor(b!))" : "Tensor(a!)";
+    keywords += pair ? outs : ", Tensor(a!) out";
+    returns = pair ? "Tensor(a!), Tensor(b!)" : "Tensor(a!)";
   }
   const std::string name = op.name + (overload.empty() ? "" : "." + overload);
-  return torch::schema((name + "(" + arguments + ") -> " + returns).c_str());
+  return torch::schema(
+      (name + "(" + arguments + ", *" + keywords + ") -> (" + returns + ")").c_str());
 }
 
-void define(torch::Library& library, const Operator& op, bool out) {
-  const c10::FunctionSchema schema = schema_of(op, out);
+// Twins of an overload that take a number for `initial`, for `a`, or for both.
+void define_numbers(torch::Library& library, const c10::FunctionSchema& schema) {
+  using Names = std::vector<std::string>;
+  for (const Names& numbers : {Names{"initial"}, Names{"a"}, Names{"a", "initial"}}) {
+    std::vector<c10::Argument> arguments = schema.arguments();
+    std::string overload = schema.overload_name();
+    std::vector<int> indices;
+    for (const std::string& name : numbers) {
+      const std::optional<int> index = schema.argumentIndexWithName(name);
+      if (!index) break;
+      const auto fallback = name == "a" ? std::nullopt : std::optional<c10::IValue>(0);
+      arguments[*index] = c10::Argument(name, c10::NumberType::get(), std::nullopt, fallback);
+      overload.append(overload.empty() ? "scalar_" : "_scalar_").append(name);
+      indices.push_back(*index);
+    }
+    if (indices.size() < numbers.size()) continue;
+    c10::FunctionSchema twin =
+        schema.cloneWithArguments(std::move(arguments)).cloneWithName(schema.name(), overload);
+    const std::string name = c10::toString(twin.operator_name());
+    library.def(std::move(twin), {at::Tag::pt2_compliant_tag});
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd,
+                                               number_kernel(schema.overload_name(), indices)));
+  }
+}
+
+void define(torch::Library& library, const Operator& op, Form form) {
+  const c10::FunctionSchema schema = schema_of(op, form);
   const std::string name = c10::toString(schema.operator_name());
   library.def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
   const auto implement = [&](c10::DispatchKey key, torch::CppFunction function) {
@@ -58,7 +99,7 @@ void define(torch::Library& library, const Operator& op, bool out) {
     implement(backend.key,
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op, schema)));
   }
-  if (out) {
+  if (form == Form::kOut) {
     // As in torch, `out=` has no gradient.
     implement(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
     implement(c10::DispatchKey::ADInplaceOrView,
@@ -69,6 +110,7 @@ void define(torch::Library& library, const Operator& op, bool out) {
   }
   implement(c10::DispatchKey::Autograd, autograd_kernel(op, schema));
   implement(c10::DispatchKey::Meta, meta_kernel(op, schema));
+  if (op.swaps.empty()) return;
   for (const c10::DeviceType device : {c10::kCPU, c10::kCUDA, c10::kMPS}) {
     const c10::DispatchKey key = at::autocast::get_autocast_dispatch_key_from_device_type(device);
     if (find_aten(op.swaps[0]).hasKernelForDispatchKey(key))
@@ -76,41 +118,25 @@ void define(torch::Library& library, const Operator& op, bool out) {
   }
 }
 
-// The recurrence that scans' derivatives are made of, for two floating tensors of one shape.
-at::Tensor run_recurrence(const at::Tensor& gain, const at::Tensor& bias, int64_t dim) {
-  static const Operator op{.name = "_recurrence",
-                           .fold = plan::Fold::kRecurrence,
-                           .typing = Typing::kInputs,
-                           .arguments = "",
-                           .swaps = {},
-                           .takes_complex = true};
-  const at::Tensor pairs = at::complex(gain, bias);
-  const Request request{.input = pairs, .dims = {dim}};
-  return at::view_as_real(execute(Call(op, request))[0])
-      .select(-1, 0)
-      .clone(at::MemoryFormat::Contiguous);
-}
-
-void define_recurrence(torch::Library& library) {
-  library.def("_recurrence(Tensor gain, Tensor bias, int dim) -> Tensor",
-              {at::Tag::pt2_compliant_tag});
-  for (const Backend& backend : kBackends) library.impl("_recurrence", backend.key, run_recurrence);
-  library.impl("_recurrence", c10::DispatchKey::Meta,
-               [](const at::Tensor&, const at::Tensor& bias, int64_t) {
-                 return bias.new_empty_symint(bias.sym_sizes());
-               });
-  library.impl("_recurrence", c10::DispatchKey::Autograd, recurrence_autograd_kernel());
+// As in torch, var_mean and std_mean have no `out=`.
+std::vector<Form> forms_of(const Operator& op) {
+  if (op.fold == plan::Fold::kAdjoint) return {Form::kPlain, Form::kState};
+  if (op.is_scan()) return {Form::kPlain, Form::kOut, Form::kState};
+  if (op.returns == Returns::kBoth && op.divisor != Divisor::kNone) return {Form::kPlain};
+  return {Form::kPlain, Form::kOut};
 }
 
 }  // namespace
 
 TORCH_LIBRARY(lanefold, library) {
   for (const Operator& op : operators()) {
-    define(library, op, false);
-    // As in torch, var_mean and std_mean have no `out=`.
-    if (op.returns != Returns::kBoth || op.divisor == Divisor::kNone) define(library, op, true);
+    for (const Form form : forms_of(op)) define(library, op, form);
   }
-  define_recurrence(library);
+  // These come last, as torch tries overloads in order and would read a 0-d tensor as a number.
+  for (const Operator& op : operators()) {
+    if (op.fold == plan::Fold::kAdjoint) continue;
+    for (const Form form : forms_of(op)) define_numbers(library, schema_of(op, form));
+  }
   library.def("_tune", tune);
   library.def("_instruction_set", [] { return std::string(cpu::instruction_set().name); });
 }

@@ -10,17 +10,22 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-constexpr const char* kNamedDims = "*, int[1]? dim=None, bool keepdim=False";
+constexpr const char* kPlain = "Tensor self";
+constexpr const char* kNamedDims = "Tensor self, *, int[1]? dim=None, bool keepdim=False";
 constexpr const char* kNorm =
-    "Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None";
-constexpr const char* kScan = "int dim";
-constexpr const char* kTypedScan = "int dim, *, ScalarType? dtype=None";
-constexpr const char* kDims = "int[1]? dim=None, bool keepdim=False";
-constexpr const char* kGivenDims = "int[1] dim, bool keepdim=False";
+    "Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None";
+constexpr const char* kScan = "Tensor self, int? dim=None";
+constexpr const char* kTypedScan = "Tensor self, int? dim=None, *, ScalarType? dtype=None";
+constexpr const char* kValuesScan = "Tensor self, int? dim=None, *, bool indices";
+constexpr const char* kGatedScan = "Tensor a, Tensor b, int? dim=None";
+constexpr const char* kWeightedScan = "Tensor a, Tensor b, Tensor weight, int dim";
+constexpr const char* kDims = "Tensor self, int[1]? dim=None, bool keepdim=False";
+constexpr const char* kGivenDims = "Tensor self, int[1] dim, bool keepdim=False";
 constexpr const char* kTypedDims =
-    "int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None";
+    "Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None";
 constexpr const char* kSpread =
-    "int[1]? dim=None, bool? unbiased=None, bool keepdim=False, *, Scalar? correction=None";
+    "Tensor self, int[1]? dim=None, bool? unbiased=None, bool keepdim=False, *, "
+    "Scalar? correction=None";
 
 }  // namespace
 
@@ -29,28 +34,44 @@ std::span<const Operator> operators() {
   // clang-format off
   static const std::vector<Operator>& table = *new std::vector<Operator>{
       {.name = "cumsum", .fold = Fold::kCumsum, .typing = kPromoted, .arguments = kTypedScan,
-       .swaps = {"cumsum", "cumsum.out", "cumsum_"}, .takes_complex = true},
+       .swaps = {"cumsum", "cumsum.out", "cumsum_"}, .of_nothing = 0, .takes_complex = true},
       {.name = "cumprod", .fold = Fold::kCumprod, .typing = kPromoted, .arguments = kTypedScan,
-       .swaps = {"cumprod", "cumprod.out", "cumprod_"}, .takes_complex = true},
+       .swaps = {"cumprod", "cumprod.out", "cumprod_"}, .of_nothing = 1, .takes_complex = true},
       {.name = "cummax", .fold = Fold::kCummax, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummax", "cummax.out"}, .returns = Returns::kBoth},
       {.name = "cummin", .fold = Fold::kCummin, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummin", "cummin.out"}, .returns = Returns::kBoth},
       {.name = "logcumsumexp", .fold = Fold::kLogcumsumexp, .typing = kFloating, .arguments = kScan,
-       .swaps = {"logcumsumexp", "logcumsumexp.out"}},
+       .swaps = {"logcumsumexp", "logcumsumexp.out"}, .of_nothing = -kInfinity},
+      {.name = "cummax", .fold = Fold::kRunningMax, .typing = kInputs, .arguments = kValuesScan,
+       .swaps = {}, .overload = "values"},
+      {.name = "cummin", .fold = Fold::kRunningMin, .typing = kInputs, .arguments = kValuesScan,
+       .swaps = {}, .overload = "values"},
+
+      {.name = "linear_recurrence", .fold = Fold::kRecurrence, .typing = kGated,
+       .arguments = kGatedScan, .swaps = {}, .of_nothing = 0, .takes_complex = true},
+      // From the gradient of a recurrence's result to that of b and, given the result, that of a.
+      {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kGatedScan,
+       .swaps = {}, .of_nothing = 0, .takes_complex = true},
+      {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kWeightedScan,
+       .swaps = {}, .overload = "weighted", .returns = Returns::kBoth, .of_nothing = 0,
+       .takes_complex = true},
 
       {.name = "sum", .fold = Fold::kTotal, .typing = kPromoted, .arguments = kTypedDims,
-       .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0, .takes_complex = true},
+       .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0, .takes_complex = true,
+       .takes_initial = true},
       {.name = "mean", .fold = Fold::kTotal, .typing = kAveraged, .arguments = kTypedDims,
        .swaps = {"mean.dim", "mean.out"}, .divisor = Divisor::kCount, .of_nothing = kNan,
        .takes_complex = true},
       {.name = "prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
-       .swaps = {"prod", "prod.dim_int", "prod.int_out"}, .of_nothing = 1, .takes_complex = true},
+       .swaps = {"prod", "prod.dim_int", "prod.int_out"}, .of_nothing = 1, .takes_complex = true,
+       .takes_initial = true},
 
       {.name = "nansum", .fold = Fold::kNansum, .typing = kPromoted, .arguments = kTypedDims,
-       .swaps = {"nansum", "nansum.out"}, .of_nothing = 0},
+       .swaps = {"nansum", "nansum.out"}, .of_nothing = 0, .takes_initial = true},
       {.name = "logsumexp", .fold = Fold::kLogsumexp, .typing = kFloated, .arguments = kDims,
-       .swaps = {"logsumexp", "logsumexp.out"}, .of_nothing = -kInfinity},
+       .swaps = {"logsumexp", "logsumexp.out"}, .of_nothing = -kInfinity,
+       .takes_initial = true},
       // `Call` chooses the fold by `ord`.
       {.name = "vector_norm", .fold = Fold::kNorm2, .typing = kNormed, .arguments = kNorm,
        .swaps = {"linalg_vector_norm", "linalg_vector_norm.out"}, .of_nothing = 0,
@@ -63,23 +84,26 @@ std::span<const Operator> operators() {
        .swaps = {"all", "all.dim", "all.dims", "all.all_out", "all.out", "all.dims_out"},
        .of_nothing = 1, .takes_complex = true},
       {.name = "aminmax", .fold = Fold::kMinMax, .typing = kInputs, .arguments = kNamedDims,
-       .swaps = {"aminmax", "aminmax.out"}, .returns = Returns::kBoth},
+       .swaps = {"aminmax", "aminmax.out"}, .returns = Returns::kBoth,
+       .takes_initial = true},
       {.name = "amax", .fold = Fold::kMax, .typing = kInputs, .arguments = kDims,
-       .swaps = {"amax", "amax.out"}},
+       .swaps = {"amax", "amax.out"}, .takes_initial = true},
       {.name = "amin", .fold = Fold::kMin, .typing = kInputs, .arguments = kDims,
-       .swaps = {"amin", "amin.out"}},
-      {.name = "max", .fold = Fold::kMax, .typing = kInputs, .arguments = "",
-       .swaps = {"max", "max.unary_out"}},
-      {.name = "min", .fold = Fold::kMin, .typing = kInputs, .arguments = "",
-       .swaps = {"min", "min.unary_out"}},
+       .swaps = {"amin", "amin.out"}, .takes_initial = true},
+      {.name = "max", .fold = Fold::kMax, .typing = kInputs, .arguments = kPlain,
+       .swaps = {"max", "max.unary_out"}, .takes_initial = true},
+      {.name = "min", .fold = Fold::kMin, .typing = kInputs, .arguments = kPlain,
+       .swaps = {"min", "min.unary_out"}, .takes_initial = true},
       {.name = "max", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kGivenDims,
-       .swaps = {"max.dim", "max.dim_max"}, .overload = "dim", .returns = Returns::kBoth},
+       .swaps = {"max.dim", "max.dim_max"}, .overload = "dim", .returns = Returns::kBoth,
+       .takes_initial = true},
       {.name = "min", .fold = Fold::kArgmin, .typing = kInputs, .arguments = kGivenDims,
-       .swaps = {"min.dim", "min.dim_min"}, .overload = "dim", .returns = Returns::kBoth},
+       .swaps = {"min.dim", "min.dim_min"}, .overload = "dim", .returns = Returns::kBoth,
+       .takes_initial = true},
       {.name = "argmax", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kDims,
-       .swaps = {"argmax", "argmax.out"}, .returns = Returns::kSecond},
+       .swaps = {"argmax", "argmax.out"}, .returns = Returns::kSecond, .takes_initial = true},
       {.name = "argmin", .fold = Fold::kArgmin, .typing = kInputs, .arguments = kDims,
-       .swaps = {"argmin", "argmin.out"}, .returns = Returns::kSecond},
+       .swaps = {"argmin", "argmin.out"}, .returns = Returns::kSecond, .takes_initial = true},
 
       {.name = "var", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"var.correction", "var.correction_out"},

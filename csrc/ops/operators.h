@@ -17,6 +17,7 @@ enum class Typing : u8 {
   kFloating,  // the input's, which must be floating
   kFloated,   // the input's, with integers as torch's default dtype
   kNormed,    // `dtype=`, which must not be narrower, else the input's; it must be floating
+  kGated,     // the input's, which must be floating, promoted with the gain's
   kTruth,     // bool, stored as uint8 if the input or `out=` is
 };
 
@@ -29,15 +30,18 @@ struct Operator {
   const char* name;
   plan::Fold fold;
   Typing typing;
-  const char* arguments;           // in the schema of torch.ops.lanefold, after the input
+  const char* arguments;           // in the schema of torch.ops.lanefold, without the options
   std::vector<const char*> swaps;  // the ATen overloads that have kernels of their own
 
   const char* overload = "";
   Returns returns = Returns::kFirst;
   Divisor divisor = Divisor::kNone;
   bool root = false;
-  std::optional<double> of_nothing{};  // the result of an empty fold, if there is one
+  std::optional<double> of_nothing{};  // the result of an empty fold, but for an extreme
   bool takes_complex = false;
+  bool takes_initial = false;  // every scan does
+
+  bool is_scan() const { return plan::job_of(fold) == plan::Job::kScan; }
 };
 
 std::span<const Operator> operators();

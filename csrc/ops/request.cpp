@@ -15,7 +15,23 @@ Signature::Signature(const c10::FunctionSchema& schema)
       dtype(schema.argumentIndexWithName("dtype")),
       correction(schema.argumentIndexWithName("correction")),
       unbiased(schema.argumentIndexWithName("unbiased")),
-      order(schema.argumentIndexWithName("ord")) {
+      order(schema.argumentIndexWithName("ord")),
+      input(schema.argumentIndexWithName("b").value_or(0)),
+      gain(schema.argumentIndexWithName("a")),
+      weight(schema.argumentIndexWithName("weight")),
+      flags(
+          schema.argumentIndexWithName(schema.argumentIndexWithName("reset") ? "reset" : "where")),
+      initial(schema.argumentIndexWithName("initial")),
+      offsets(schema.argumentIndexWithName("offsets")),
+      indices(schema.argumentIndexWithName("indices")) {
+  if (indices && schema.arguments()[*indices].type() != c10::BoolType::get()) indices.reset();
+  for (const auto& [name, option] : {std::pair{"reverse", &Options::reverse},
+                                     {"exclusive", &Options::exclusive},
+                                     {"include_initial", &Options::include_initial},
+                                     {"return_state", &Options::return_state},
+                                     {"ignore_nan", &Options::ignore_nan}}) {
+    if (const auto index = schema.argumentIndexWithName(name)) options.emplace_back(*index, option);
+  }
   for (size_t index = 0; index < count; ++index) {
     const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
     if (alias != nullptr && alias->isWrite()) outs.push_back(static_cast<int>(index));
@@ -28,7 +44,7 @@ Request Signature::read(const torch::jit::Stack& stack) const {
     return index && !arguments[*index].isNone() ? &arguments[*index] : nullptr;
   };
 
-  Request request{arguments[0].toTensor()};
+  Request request{arguments[input].toTensor()};
   for (const int index : outs) request.outs.push_back(&arguments[index].toTensor());
   if (const auto* value = given(dim)) {
     request.dims = value->isInt() ? at::DimVector{value->toInt()} : value->toDimVector();
@@ -44,6 +60,25 @@ Request Signature::read(const torch::jit::Stack& stack) const {
   if (const auto* value = given(order)) {
     request.order = value->toScalar().isComplex() ? NAN : value->toScalar().toDouble();
   }
+  if (!offsets) return request;
+
+  const auto tensor = [&](std::optional<int> index) {
+    const c10::IValue* value = given(index);
+    return value != nullptr && value->toTensor().defined() ? &value->toTensor() : nullptr;
+  };
+  request.gain = tensor(gain);
+  request.weight = tensor(weight);
+  request.flags = tensor(flags);
+  request.initial = tensor(initial);
+  request.offsets = tensor(offsets);
+  // An overload is chosen by which arguments it is given, whatever their values.
+  for (const auto& [index, option] : options) {
+    request.options.*option = arguments[index].toBool();
+    TORCH_CHECK_TYPE(option != &Options::return_state || request.options.return_state,
+                     "torch.ops.lanefold takes return_state only as True");
+  }
+  TORCH_CHECK_TYPE(!indices || !arguments[*indices].toBool(),
+                   "torch.ops.lanefold takes indices only as False");
   return request;
 }
 

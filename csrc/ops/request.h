@@ -7,12 +7,21 @@
 
 namespace lanefold::ops {
 
-using Tensors = c10::SmallVector<at::Tensor, 2>;
+using Tensors = c10::SmallVector<at::Tensor, 3>;
 
 // The ATen overload with a name such as "sum.dim_IntList".
 c10::OperatorHandle find_aten(const std::string& name);
 
-// The tensors stay on the stack.
+// What lanefold adds to torch's arguments, besides tensors.
+struct Options {
+  bool reverse = false;
+  bool exclusive = false;
+  bool include_initial = false;
+  bool return_state = false;
+  bool ignore_nan = false;
+};
+
+// The tensors stay on the stack. Those that were not given are null.
 struct Request {
   const at::Tensor& input;
   c10::SmallVector<const at::Tensor*, 2> outs{};  // the input itself, in place
@@ -22,7 +31,23 @@ struct Request {
   double correction = 1;
   double order = 2;         // of a norm; NaN if it is not real
   bool empty_list = false;  // whether `dims` was given, as ()
+
+  Options options{};
+  const at::Tensor* gain = nullptr;
+  const at::Tensor* weight = nullptr;
+  const at::Tensor* flags = nullptr;  // `reset` or `where`
+  const at::Tensor* initial = nullptr;
+  const at::Tensor* offsets = nullptr;
+
+  std::array<const at::Tensor*, 5> extras() const {
+    return {gain, weight, flags, initial, offsets};
+  }
+  // Whether some of a reduction's elements may be left out of a result.
+  bool selects() const { return flags != nullptr || offsets != nullptr || options.ignore_nan; }
 };
+
+// As in torch, a 0-d tensor on the CPU stands for a number on any device.
+inline bool is_number(const at::Tensor& x) { return x.dim() == 0 && x.is_cpu(); }
 
 struct Signature {
   explicit Signature(const c10::FunctionSchema& schema);
@@ -40,6 +65,14 @@ struct Signature {
   std::optional<int> correction;
   std::optional<int> unbiased;
   std::optional<int> order;
+  int input;
+  std::optional<int> gain;
+  std::optional<int> weight;
+  std::optional<int> flags;
+  std::optional<int> initial;
+  std::optional<int> offsets;
+  std::optional<int> indices;
+  c10::SmallVector<std::pair<int, bool Options::*>, 4> options{};
 };
 
 }  // namespace lanefold::ops

@@ -34,7 +34,9 @@ struct Switchboard {
 std::map<std::string, Switchboard>& switchboards() {
   static auto* const boards = [] {
     auto* fresh = new std::map<std::string, Switchboard>;
-    for (const Operator& op : operators()) fresh->try_emplace(op.name);
+    for (const Operator& op : operators()) {
+      if (!op.swaps.empty()) fresh->try_emplace(op.name);
+    }
     return fresh;
   }();
   return *boards;

@@ -3,8 +3,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include "ops/call.h"
+#include "ops/devices.h"
 
 namespace lanefold::ops {
 namespace {
@@ -34,31 +36,58 @@ c10::OperatorHandle find(const std::string& name, const std::string& overload) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
 }
 
+// Lets the rules see a call whose sizes are symbolic. They then ask of a size only whether it is 0,
+// which a symbolic one is taken not to be, and leave the rest until the call is run.
+void make_sizes_concrete(Stack& stack, const Signature& signature) {
+  const auto is_symbolic = [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  };
+  if (std::ranges::none_of(torch::jit::last(stack, signature.count), is_symbolic)) return;
+  for (int index = 0; std::cmp_less(index, signature.count); ++index) {
+    c10::IValue& value = argument(stack, signature, index);
+    if (!value.isTensor()) continue;
+    at::DimVector sizes;
+    for (const c10::SymInt& size : value.toTensor().sym_sizes()) {
+      const int64_t count = size.maybe_as_int().value_or(2);
+      sizes.push_back(std::min<int64_t>(count, index == signature.offsets ? 2 : 1));
+    }
+    value = Tensor(at::detail::empty_meta(sizes, value.toTensor().scalar_type()));
+  }
+}
+
 }  // namespace
 
 torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& schema) {
   return boxed([&op, signature = Signature(schema)](const c10::OperatorHandle&, Stack& stack) {
-    // The rules ask of a size only whether it is 0, which a symbolic one is taken not to be.
-    const Tensor input = argument(stack, signature, 0).toTensor();
-    at::DimVector sizes;
-    for (const c10::SymInt& size : input.sym_sizes())
-      sizes.push_back(size.maybe_as_int() == 0 ? 0 : 1);
-    argument(stack, signature, 0) = Tensor(at::detail::empty_meta(sizes, input.scalar_type()));
+    const Request given = signature.read(stack);
+    const Tensor input = given.input;
+    const c10::SymInt segments =
+        given.offsets != nullptr && given.offsets->dim() == 1 ? given.offsets->sym_size(0) - 1 : 0;
+    make_sizes_concrete(stack, signature);
     const Request request = signature.read(stack);
     const Call call(op, request);
-
-    c10::SymDimVector shape;
-    for (int64_t dim = 0; dim < input.dim(); ++dim) {
-      if (!call.folded[dim] || call.is_scan()) {
-        shape.push_back(input.sym_size(dim));
-      } else if (request.keepdim) {
-        shape.emplace_back(1);
-      }
-    }
+    const c10::SymDimVector shape = call.result_shape(input.sym_sizes(), segments);
     Tensors results;
     for (const at::ScalarType dtype : call.dtypes)
       results.push_back(input.new_empty_symint(shape, dtype));
+    if (request.options.return_state) {
+      // A fake tensor passes for a meta one here, but its keys are those of its device.
+      const bool widens =
+          input.key_set().has_backend(c10::BackendComponent::CPUBit) && runs_on_host(at::kCPU);
+      results.push_back(input.new_empty_symint(call.end_shape(input.sym_sizes(), segments),
+                                               call.accumulator(widens)));
+    }
     signature.answer(stack, std::move(results));
+  });
+}
+
+torch::CppFunction number_kernel(const std::string& overload, const std::vector<int>& indices) {
+  return boxed([=](const c10::OperatorHandle& handle, Stack& stack) {
+    for (const int index : indices) {
+      c10::IValue& value = torch::jit::peek(stack, index, handle.schema().arguments().size());
+      value = at::scalar_tensor(value.toScalar(), value.toScalar().type());
+    }
+    find(handle.schema().name(), overload).callBoxed(stack);
   });
 }
 

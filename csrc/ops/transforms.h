@@ -15,6 +15,9 @@ torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& sc
 torch::CppFunction copying_kernel(const c10::FunctionSchema& schema,
                                   const std::string& plain_overload);
 
+// Calls an overload with the numbers at these indices as 0-d tensors.
+torch::CppFunction number_kernel(const std::string& overload, const std::vector<int>& indices);
+
 // Computes in float32, as stock does for the operators that have an autocast rule.
 torch::CppFunction autocast_kernel(const c10::FunctionSchema& schema, c10::DeviceType device);
 

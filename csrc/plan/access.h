@@ -5,6 +5,7 @@
 
 namespace lanefold::plan {
 
+inline constexpr int kWarp = 32;
 inline constexpr int kPackBytes = 16;
 inline constexpr int kSectorBytes = 32;
 

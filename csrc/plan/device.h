@@ -8,23 +8,26 @@ namespace lanefold::plan {
 // These decide how elements are grouped, and so the bits. They are fixed for a back end.
 struct Grouping {
   int threads = 256;
-  // The values that a thread has in a staged tile.
-  int staged_bytes = 128;
+  // The shared memory that a staged tile may take for each thread.
+  int staged_bytes = 168;
   // The packs that a thread of a reduction loads before it folds them.
-  int row_loads = 4;
+  int row_loads = 8;
   int column_loads = 8;
   // Beyond this many elements in a run, a thread's registers are better spent on occupancy.
   int longest_run = 32;
+  // The trips that a thread makes along a row before its team combines, if combining is costly.
+  int costly_trips = 4;
   // Neighbouring columns that a block takes at the least: a cache line.
   int column_bytes = 128;
   // The most children of a node in the tree above a scan's tiles: a power of two, up to a warp.
   int fanout = 32;
-  // A small team has a lane for few siblings, and every line of its tile looks back.
+  // A lane fetches two siblings at most, but a node may always have this many.
   int least_fanout = 8;
-  // A reduction of more trips through its loop than this is split, into parts of half as many or
-  // more. Past `split_blocks` blocks for one batch entry, parts grow.
-  int unsplit_trips = 4;
-  int split_blocks = 2048;
+  // A reduction of more trips through its loop than this is split, into parts of `part_trips`. Past
+  // `split_blocks` blocks for one batch entry, parts grow.
+  int unsplit_trips = 8;
+  int part_trips = 2;
+  int split_blocks = 2112;
 };
 
 struct Device {
@@ -33,9 +36,11 @@ struct Device {
   bool forward_progress = true;
   // A scan streams if that gives each multiprocessor this many blocks. A streaming block waits
   // for each of its loads, so it takes several to keep memory busy, and more to even out the end.
-  int stream_blocks = 16;
+  int stream_blocks = 6;
   // A block waits for its whole tile, so the compiler must leave registers for this many threads.
-  int resident_threads = 1024;
+  int resident_threads = 1536;
+  // Whether a kernel can assert. If not, the host checks offsets.
+  bool asserts = true;
   // Whether kernels must pass a known-answer check before they meet a user's data.
   bool checks_kernels = false;
   Grouping grouping{};
@@ -49,7 +54,8 @@ int& constant(Device& device, std::string_view name);
 inline constexpr Device kAppleGpu{.multiprocessors = 40,
                                   .forward_progress = false,
                                   .stream_blocks = 4,
+                                  .asserts = false,
                                   .checks_kernels = true,
-                                  .grouping = {.staged_bytes = 64}};
+                                  .grouping = {.staged_bytes = 88}};
 
 }  // namespace lanefold::plan

@@ -10,6 +10,7 @@
 #define LF_KERNELS(X)              \
   X(Scan, scan)                    \
   X(ScanLevel, scan_level)         \
+  X(EmptySegments, empty_segments) \
   X(ReduceRows, reduce_rows)       \
   X(ReduceColumns, reduce_columns) \
   X(ReduceTiles, reduce_tiles)     \
@@ -28,27 +29,44 @@ struct KernelSpec {
   Dtype element{};
   PerOperand<Dtype> dtype{};
   PerOperand<Access> access{};
-  PerOperand<int> pack{1, 1, 1};  // elements in one access
+  PerOperand<u8> pack{1, 1, 1, 1, 1, 1, 1, 1, 1};  // elements in one access
   Schedule schedule = kStream;
   bool wide_index = false;
   bool columns = false;
-  bool several_slabs = false;  // whether a flat tile has more than one set of interleaved lines
+  bool reverse = false;
+  bool exclusive = false;
+  bool ignores_nan = false;
+  bool masked = false;
+  bool segmented = false;
   int kept_rank = 1;
   int axis_rank = 1;
+
+  // See kernels/stage.h.
+  Image image = kDense;
+  int staged_lines = 1;
+  bool transposes = false;
+  bool first_in_place = false;   // in the input's stage
+  bool second_in_place = false;  // in the gain's
 
   int threads = 0;
   int resident = 2;  // blocks that the compiler must leave registers for on a multiprocessor
   int team = 1;      // threads that share a line
   int items = 1;     // of a run: elements in a tile, else packs
+  int batch = 1;     // of those elements, how many are in registers at once
   int rounds = 1;    // lines for each team
   int levels = 0;    // of the tree above a scan's tiles
   int fanout = 2;
 
+  MonoidInfo monoid() const { return describe(fold, element, wide_index, masked, segmented); }
   auto operator<=>(const KernelSpec&) const = default;
 };
 
-// The kernels of one call, in order. The first decides how the problem is cut.
+// The kernels of one call, in order. `main_kernel` decides how the problem is cut.
 using KernelSpecs = std::vector<KernelSpec>;
+
+inline const KernelSpec& main_kernel(const KernelSpecs& specs) {
+  return specs[specs[0].kernel == Kernel::kEmptySegments ? 1 : 0];
+}
 
 // The problem must be simplified.
 KernelSpecs choose_kernels(const Problem& problem, const Device& device);

@@ -34,14 +34,21 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Group
   geometry.parts = divisor_of(ceil_div(geometry.length, geometry.part_length));
 
   geometry.inner = divisor_of(problem.inner());
-  geometry.slab = divisor_of(problem.inner() * std::min(geometry.length, trip_length(spec)));
-  for (const Operand operand : {kInput, kFirst, kSecond})
-    geometry.phase[operand] = phase(problem, operand);
+  for (const Operand operand : kAllOperands) {
+    if (spec.access[operand] == kFlat) geometry.phase[operand] = phase(problem, operand);
+    geometry.segment_stride[operand] = problem.segment_stride[operand];
+    if (problem.is_number(operand)) {
+      std::memcpy(operand == kGain ? geometry.gain : geometry.seed, problem.data[operand],
+                  problem.extent(operand));
+    }
+  }
+  geometry.segments = problem.segments;
 
-  geometry.parameter = describe(spec.fold, spec.element).scalar_bytes == 8
+  geometry.parameter = spec.monoid().scalar_bytes == 8
                            ? std::bit_cast<i64>(problem.parameter)
                            : std::bit_cast<i32>(static_cast<float>(problem.parameter));
   geometry.root = problem.root ? 1 : 0;
+  geometry.counts = problem.counts ? 1 : 0;
   return geometry;
 }
 
@@ -68,12 +75,14 @@ i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& 
   const i64 trips = ceil_div(problem.length(), trip);
   if (trips <= grouping.unsplit_trips) return trips * trip;
   const i64 groups_alone = ceil_div(problem.inner(), group_lines(spec, problem.inner()));
-  const i64 most_parts = ceil_div(grouping.split_blocks, groups_alone);
-  return std::max<i64>(grouping.unsplit_trips / 2, ceil_div(trips, most_parts)) * trip;
+  // The columns of a block each end with a costly `combine`, so fewer blocks should take more.
+  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > 8;
+  const i64 most_parts = std::max<i64>(grouping.split_blocks / (costly ? 4 : 1) / groups_alone, 1);
+  return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * trip;
 }
 
 Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping& grouping) {
-  const KernelSpec& main = specs.front();
+  const KernelSpec& main = main_kernel(specs);
   Plan plan{{}, geometry_of(main, problem, grouping)};
   const i64 groups = plan.geometry.groups.value;
   const i64 parts = plan.geometry.parts.value;
@@ -81,16 +90,18 @@ Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping&
     if (blocks > kMostBlocks) throw std::length_error("the tensor needs more than 2^31 blocks");
     if (blocks > 0) plan.launches.push_back({kernel, blocks, level});
   };
-  // The complete nodes at one level of a scan's tree, for all lines.
+  // The complete nodes at one level of a scan's tree, for all groups.
   const auto nodes = [&](int level) {
-    return groups * line_room(main) * (parts >> level * std::countr_zero<unsigned>(main.fanout));
+    return groups * (parts >> level * std::countr_zero<unsigned>(main.fanout));
   };
 
   for (int kernel = 0; std::cmp_less(kernel, specs.size()); ++kernel) {
     const KernelSpec& spec = specs[kernel];
     if (spec.kernel == Kernel::kScanLevel) {
-      for (int level = 1; level < spec.levels; ++level)
-        launch(kernel, ceil_div(nodes(level), spec.threads), level);
+      for (int level = 1; level < spec.levels; ++level) launch(kernel, nodes(level), level);
+    } else if (spec.kernel == Kernel::kEmptySegments) {
+      const bool writes = !problem.is_scan() || problem.has(kState);
+      launch(kernel, ceil_div((writes ? problem.lines() : 1) * problem.segments, spec.threads));
     } else if (spec.kernel == Kernel::kReduceParts) {
       launch(kernel, ceil_div(plan.geometry.lines, line_room(spec)));
     } else {
@@ -98,13 +109,16 @@ Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping&
     }
   }
 
-  if (main.schedule == kStream) return plan;
-  const int state_bytes = describe(main.fold, main.element, main.wide_index).state_bytes;
+  if (main.schedule == kStream && main.levels == 0) return plan;
+  const int state_bytes = main.monoid().state_bytes;
   if (main.kernel == Kernel::kScan) {
     // See `TileTree::node_at`.
-    plan.scratch_bytes = kSectorBytes;
-    for (int level = 0; level < main.levels; ++level)
-      plan.scratch_bytes += nodes(level) * state_bytes * 2;
+    i64 families = 0;
+    for (i64 level = 0, count = parts; level < main.levels; ++level) {
+      families += count = ceil_div(count, main.fanout);
+    }
+    const i64 words = groups * families * main.fanout * line_room(main) * state_bytes / 4;
+    plan.scratch_bytes = (kTicketWords + words) * i64{sizeof(u64)};
     plan.clear_scratch = main.schedule == kSinglePass;
   } else {
     plan.scratch_bytes = plan.geometry.lines * parts * state_bytes;
@@ -125,8 +139,8 @@ std::vector<i64> arguments(const Problem& problem, const Plan& plan, const Launc
   append(geometry);
   for (const Dims* dims : {&problem.kept, &problem.axis}) {
     for (const Dim& dim : *dims) {
-      append(Extent{divisor_of(dim.size),
-                    {dim.stride[kInput], dim.stride[kFirst], dim.stride[kSecond]}});
+      append(divisor_of(dim.size));
+      append(dim.stride);
     }
   }
   return words;

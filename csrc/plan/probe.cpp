@@ -10,6 +10,8 @@
 namespace lanefold::plan {
 namespace {
 
+constexpr i64 kProbeSegments = 9;
+
 // Cuts the dims down to about `count` elements. The innermost keeps its size modulo `step`, and the
 // next two keep a second index so that their strides matter.
 void shrink(Dims& dims, i64 count, i64 step) {
@@ -36,27 +38,30 @@ void lay_out(Operand operand, std::initializer_list<std::span<Dim>> runs) {
 }  // namespace
 
 Problem make_probe(const KernelSpecs& specs, const Problem& problem) {
-  const KernelSpec& main = specs.front();
+  const KernelSpec& main = main_kernel(specs);
   const bool scan = main.kernel == Kernel::kScan;
   // Enough for a second group of lines, for several parts, and for a node above the tiles.
   const bool has_tree = std::ranges::count(specs, Kernel::kScanLevel, &KernelSpec::kernel) > 0;
-  const i64 trips = has_tree ? main.fanout + 1 : 5;
+  const i64 trips = has_tree ? main.fanout + 1 : scan ? 5 : Grouping{}.unsplit_trips + 1;
   const bool packs_across = problem.columns || std::ranges::count(main.access, kAcross) > 0;
 
   Problem probe = problem;
-  probe.data = {};
   shrink(probe.kept, line_room(main) + 1, packs_across ? kPackBytes : 1);
   shrink(probe.axis, trips * trip_length(main), kPackBytes);
-  if (problem.parameter != 1 && problem.fold != Fold::kNormP)
+  if (problem.parameter != 1 && problem.fold != Fold::kNormP && !problem.counts) {
     probe.parameter = static_cast<double>(probe.length());
+  }
+  if (problem.has(kOffsets)) probe.segments = kProbeSegments;
 
   const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());
   const std::span<Dim> axis(probe.axis.begin(), probe.axis.end());
-  for (const Operand operand : {kInput, kFirst, kSecond}) {
+  for (const Operand operand : kAllOperands) {
     const Access access = main.access[operand];
-    if (problem.data[operand] == nullptr) continue;
-    if (operand != kInput && !scan) {
+    if (!problem.has(operand) || operand == kOffsets || problem.is_number(operand)) continue;
+    if (!problem.follows_axis(operand) || access == kConstant) {
       lay_out(operand, {kept});
+      if (access != kConstant && problem.has(kOffsets))
+        probe.segment_stride[operand] = probe.lines();
     } else if (access == kFlat && problem.columns) {
       lay_out(operand, {kept.last(1), axis, kept.first(kept.size() - 1)});
     } else if (access == kAcross || (access == kUnaligned && problem.columns)) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "plan/arithmetic.h"
+
 namespace lanefold::plan {
 namespace {
 
@@ -25,7 +27,7 @@ void sort_by_memory(Dims& dims, Operand operand) {
 // Joins neighbours that every operand walks as one dim.
 void merge(Dims& dims) {
   int rank = 0;
-  for (const Dim dim : dims) {
+  for (const Dim& dim : dims) {
     if (dim.size == 1) continue;
     Dim* const merged = dims.begin();
     const bool joins = rank > 0 && std::ranges::equal(merged[rank - 1].stride, dim.stride,
@@ -88,31 +90,49 @@ void Problem::simplify() {
   };
   // A scan's output is as large as its input, and columns suit both if either is laid out so. The
   // layout decides the grouping, so for a contiguous batch it must be that of a lone row.
-  const bool output_leads =
-      job_of(fold) == Job::kScan && lines_adjoin(kFirst) && !is_contiguous_rows(*this);
+  const bool output_leads = is_scan() && lines_adjoin(kFirst) && !is_contiguous_rows(*this);
   columns = output_leads || lines_adjoin(kInput);
   sort_by_memory(kept, output_leads ? kFirst : kInput);
 
   // Positions count in the order of the dims as given.
-  const int laws = describe(fold, element).laws;
-  if ((laws & kCommutative) && !(laws & kIndexed)) sort_by_memory(axis, kInput);
+  if (axis.rank() > 1 && !is_scan() && !(describe(fold, element).laws & kIndexed)) {
+    sort_by_memory(axis, kInput);
+  }
   merge(kept);
   merge(axis);
 }
 
+i64 Problem::first_offset_from(i64 position) const {
+  const auto search = [&]<class T>(const T* offsets) {
+    return std::lower_bound(offsets, offsets + segments + 1, position) - offsets;
+  };
+  return dtype[kOffsets] == Dtype::kInt ? search(reinterpret_cast<const i32*>(data[kOffsets]))
+                                        : search(reinterpret_cast<const i64*>(data[kOffsets]));
+}
+
 i64 Problem::extent(Operand operand) const {
-  if (data[operand] == nullptr) return 0;
-  const i64 last = kept.offsets(lines() - 1)[operand] + axis.offsets(length() - 1)[operand];
+  if (!has(operand)) return 0;
+  i64 last = operand == kOffsets ? segments : (segments - 1) * segment_stride[operand];
+  for (const Dims* dims : {&kept, &axis}) {
+    for (const Dim& dim : *dims) last += (dim.size - 1) * dim.stride[operand];
+  }
   return (last + 1) * size_of(dtype[operand]);
 }
 
-MonoidInfo describe(Fold fold, Dtype element, bool wide_index) {
+MonoidInfo describe(Fold fold, Dtype element, bool wide_index, bool masked, bool segmented) {
   const auto measure = []<class M, class, Job>() {
     return MonoidInfo{M::kLaws, sizeof(Scalar<typename M::Value>), sizeof(typename M::Value),
                       sizeof(typename M::Index), sizeof(typename M::State)};
   };
-  return wide_index ? with_monoid<GpuTarget<i64>>(fold, element, measure)
-                    : with_monoid<GpuTarget<i32>>(fold, element, measure);
+  MonoidInfo info = wide_index ? with_monoid<GpuTarget<i64>>(fold, element, measure)
+                               : with_monoid<GpuTarget<i32>>(fold, element, measure);
+  // Each wrapper appends an Index, and the struct is padded to its widest member.
+  const int alignment = std::max(info.scalar_bytes, info.index_bytes);
+  for (const bool wrapped : {masked, segmented}) {
+    if (wrapped)
+      info.state_bytes = static_cast<int>(round_up(info.state_bytes, alignment)) + alignment;
+  }
+  return info;
 }
 
 }  // namespace lanefold::plan

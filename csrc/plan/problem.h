@@ -12,6 +12,9 @@ namespace lanefold::plan {
 template <class T>
 using PerOperand = std::array<T, kOperands>;
 
+inline constexpr PerOperand<Operand> kAllOperands{kInput,  kFirst, kSecond, kState,  kGain,
+                                                  kWeight, kFlags, kSeed,   kOffsets};
+
 struct Dim {
   i64 size;
   PerOperand<i64> stride;  // in elements; 0 for an operand that is absent or lacks the dim
@@ -20,7 +23,7 @@ struct Dim {
 // Dims from the outermost to the innermost. Those of size 1 are left out, so any tensor fits.
 class Dims {
  public:
-  Dims() {}  // NOLINT(modernize-use-equals-default): `= default` would let `Dims{}` zero 2 KiB
+  Dims() {}  // NOLINT(modernize-use-equals-default): `= default` would let `Dims{}` zero 5 KiB
 
   void push_back(const Dim& dim) { dims_[rank_++] = dim; }
   void truncate(int rank) { rank_ = rank; }
@@ -48,10 +51,17 @@ struct Problem {
   Fold fold;
   Dtype element;  // what each input element is cast to before it is folded
   PerOperand<Dtype> dtype{};
-  PerOperand<std::byte*> data{};     // null for a result that is not wanted
-  PerOperand<const void*> tensor{};  // see `gpu::Buffer`
+  PerOperand<std::byte*> data{};     // null for an operand that is absent
+  PerOperand<const void*> tensor{};  // see `gpu::Buffer`; null for a number in host memory
   double parameter = 1;              // see `Finish`
   bool root = false;
+  bool counts = false;
+  bool reverse = false;  // strides are as in memory all the same
+  bool exclusive = false;
+  bool ignores_nan = false;
+  // With offsets. Seeds, states and a reduction's results then have a dim of segments.
+  i64 segments = 0;
+  PerOperand<i64> segment_stride{};
 
   Dims kept{};
   Dims axis{};
@@ -63,6 +73,22 @@ struct Problem {
   // After the last dim: drops those of size 1, sorts and merges the dims, leaves at least one of
   // each kind, and chooses the layout.
   void simplify();
+
+  bool has(Operand operand) const { return data[operand] != nullptr; }
+  bool is_number(Operand operand) const { return has(operand) && tensor[operand] == nullptr; }
+  bool is_scan() const { return job_of(fold) == Job::kScan; }
+  // Whether an operand has an element for each position, and not for each line or segment.
+  bool follows_axis(Operand operand) const {
+    return is_result(operand) ? is_scan() && operand != kState : operand < kSeed;
+  }
+  bool is_masked() const { return !is_scan() && (has(kFlags) || ignores_nan || counts); }
+  bool is_segmented() const { return has(kOffsets) || (is_scan() && has(kFlags)); }
+  // These two are for offsets in host memory. The second finds the first that is no less.
+  i64 offset(i64 segment) const {
+    return dtype[kOffsets] == Dtype::kInt ? reinterpret_cast<const i32*>(data[kOffsets])[segment]
+                                          : reinterpret_cast<const i64*>(data[kOffsets])[segment];
+  }
+  i64 first_offset_from(i64 position) const;
 
   i64 lines() const { return kept.count(); }
   i64 length() const { return axis.count(); }
@@ -79,6 +105,7 @@ struct MonoidInfo {
   int index_bytes;
   int state_bytes;
 };
-MonoidInfo describe(Fold fold, Dtype element, bool wide_index = false);
+MonoidInfo describe(Fold fold, Dtype element, bool wide_index = false, bool masked = false,
+                    bool segmented = false);
 
 }  // namespace lanefold::plan

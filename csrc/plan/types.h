@@ -28,7 +28,7 @@ enum class Fold : u8 { LF_FOLDS(LF_ENUMERATOR) };
 #undef LF_ENUMERATOR
 
 enum class Job : u8 { kScan, kReduce };
-enum class Takes : u8 { kAny, kReal, kFloating, kInexact, kPairs };
+enum class Takes : u8 { kAny, kReal, kFloating, kInexact };
 
 // Calls `visit.template operator()<T>()` with the C++ type of `dtype`.
 template <class Visitor>
@@ -58,6 +58,14 @@ constexpr bool is_floating(Dtype dtype) {
   return with_type(dtype, []<class T>() { return Number<Held<T>>::kFloating; });
 }
 
+// The least and the greatest of an integer dtype.
+inline Pair<i64> range_of(Dtype dtype) {
+  return with_type(dtype, []<class T>() {
+    using Ends = Range<i64, Either<(sizeof(T) > 8), i64, T>, false>;
+    return Pair<i64>{Ends::lowest(), Ends::highest()};
+  });
+}
+
 // The type of a pair's parts. Any other type is its own.
 constexpr Dtype part_of(Dtype dtype) {
   return with_type(dtype, []<class T>() { return kDtypeOf<Part<T>>; });
@@ -65,8 +73,7 @@ constexpr Dtype part_of(Dtype dtype) {
 
 constexpr bool accepts(Takes takes, Dtype dtype) {
   if (part_of(dtype) != dtype) return takes != Takes::kReal && takes != Takes::kFloating;
-  return takes == Takes::kAny || takes == Takes::kReal ||
-         (takes != Takes::kPairs && is_floating(dtype));
+  return takes == Takes::kAny || takes == Takes::kReal || is_floating(dtype);
 }
 
 constexpr Job job_of(Fold fold) {
@@ -97,7 +104,9 @@ LF_FN auto with_monoid(Fold fold, Dtype dtype, Visitor visit) {
 }
 
 // The longest axis for which a monoid with these laws can keep its Index in 32 bits, with room
-// for padding. An element adds less than 2^12 to a sum of exponents.
-constexpr i64 narrow_index_reach(int laws) { return i64{1} << (laws & kScaled ? 19 : 30); }
+// for padding. A float adds less than 2^8 to a sum of exponents, and a double less than 2^11.
+constexpr i64 narrow_index_reach(int laws = 0, int scalar_bytes = 4) {
+  return i64{1} << (!(laws & kScaled) ? 30 : scalar_bytes == 4 ? 22 : 19);
+}
 
 }  // namespace lanefold::plan

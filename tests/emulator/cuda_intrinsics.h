@@ -26,10 +26,19 @@ struct Coordinate {
 #define __dsqrt_rn __builtin_sqrt
 
 #define __cvta_generic_to_global(address) (address)
+#define __cvta_generic_to_shared(address) (address)
+#define assert(condition) emulator_assert(condition, #condition)
 
 EMULATOR_UNWATCHED unsigned atomicAdd(unsigned* counter, unsigned step) {
   __tsan_volatile_write4(counter);
   return (*counter += step) - step;
+}
+
+__forceinline__ int __any_sync(unsigned mask, int truth) {
+  for (unsigned step = 1; step < 32; step *= 2) {
+    truth |= static_cast<int>(emulator_shuffle(mask, truth, emulator_thread() ^ step));
+  }
+  return truth;
 }
 
 // translate.py turns each line of PTX into a call of the function named after its instruction.
@@ -60,11 +69,32 @@ inline void ptx_cvt_rn_bf16_f32(unsigned short& to, float from) {
   to = from != from ? 0x7fff : (bits >> 16) + (up ? 1 : 0);
 }
 
-template <class A, class B, class C, class D, class E>
-EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, E), void** parameters) {
-  kernel(*static_cast<A*>(parameters[0]), *static_cast<B*>(parameters[1]),
-         *static_cast<C*>(parameters[2]), *static_cast<D*>(parameters[3]),
-         *static_cast<E*>(parameters[4]));
+inline void ptx_ex2_approx_ftz_f32(float& to, float from) {
+  to = from < -126 ? 0 : __builtin_exp2f(from);
+}
+inline void ptx_lg2_approx_ftz_f32(float& to, float from) { to = __builtin_log2f(from); }
+inline void ptx_max_NaN_f32(float& to, float a, float b) {
+  to = a != a || b != b ? a + b : a > b || (a == b && __builtin_signbit(b)) ? a : b;
+}
+__forceinline__ void ptx_cp_async_cg_shared_global(void* to, const void* from) {
+  emulator_start_copy(to, from, 16);
+}
+__forceinline__ void ptx_cp_async_ca_shared_global(void* to, const void* from, int bytes) {
+  emulator_start_copy(to, from, bytes);
+}
+inline void ptx_cp_async_wait_all() { emulator_await_copies(); }
+
+template <class Buffers, class Args>
+EMULATOR_UNWATCHED void emulator_call(void (*kernel)(Buffers, Args), void** parameters) {
+  kernel(*static_cast<Buffers*>(parameters[0]), *static_cast<Args*>(parameters[1]));
+}
+
+// A test's own kernel takes the first buffers one by one.
+template <class A, class B, class C, class D>
+EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, int), void** parameters) {
+  void* const* buffers = static_cast<void* const*>(parameters[0]);
+  kernel(static_cast<A>(buffers[0]), static_cast<B>(buffers[1]), static_cast<C>(buffers[2]),
+         static_cast<D>(buffers[3]), 0);
 }
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

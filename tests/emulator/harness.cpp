@@ -31,12 +31,14 @@ using Report = void (*)(const char* name, const char* source, i64 blocks, int th
 
 // Small enough that a few thousand elements reach every level of every tree.
 constexpr lanefold::plan::Grouping kShrunk{.threads = 64,
-                                           .staged_bytes = 16,
+                                           .staged_bytes = 24,
                                            .row_loads = 2,
                                            .column_loads = 2,
                                            .column_bytes = 32,
                                            .fanout = 4,
+                                           .least_fanout = 4,
                                            .unsplit_trips = 2,
+                                           .part_trips = 1,
                                            .split_blocks = 256};
 
 class Watcher final : public gpu::Runtime {
@@ -83,7 +85,8 @@ class Watcher final : public gpu::Runtime {
       conditions = {seed_++, settings_.resident_blocks, settings_.counts_traffic, {}};
       tensor_data.clear();
       for (const gpu::Buffer& buffer : buffers) {
-        const bool writable = &buffer != &buffers[lanefold::kInput];
+        const bool writable = &buffer == &buffers[gpu::kScratch] ||
+                              is_result(static_cast<lanefold::Operand>(&buffer - buffers.data()));
         tensor_data[buffer.tensor] = buffer.data;
         conditions.regions.push_back({static_cast<char*>(buffer.data), buffer.bytes, writable});
       }

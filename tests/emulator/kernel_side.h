@@ -10,6 +10,10 @@ void emulator_barrier();
 unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned lane);
 void emulator_wait();
 void emulator_access_16(const void* address, bool write);
+// The copy lands only when its thread waits for it.
+void emulator_start_copy(void* to, const void* from, int bytes);
+void emulator_await_copies();
+void emulator_assert(bool holds, const char* condition);
 void __tsan_volatile_write4(void* address);
 extern __attribute__((weak, visibility("hidden"))) char __start_emulated_shared[],
     __stop_emulated_shared[];

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cfenv>
+#include <cstring>
 #include <list>
 #include <mutex>
 #include <numeric>
@@ -17,6 +18,12 @@ constexpr int kMostAccessesInARow = 1 << 22;
 
 enum class Status : uint8_t { kReady, kWaiting, kAtShuffle, kAtBarrier, kDone };
 
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes;
+};
+
 struct Thread {
   Fiber* fiber;
   unsigned index;
@@ -25,6 +32,7 @@ struct Thread {
   unsigned mask = 0;
   unsigned word = 0;
   unsigned source = 0;
+  std::vector<Copy> copies{};
 };
 
 struct Block {
@@ -106,7 +114,10 @@ class Machine {
     } else {
       fault = write ? "out-of-bounds write" : "out-of-bounds read";
     }
-    if (fault == nullptr) return;
+    if (fault != nullptr) trap(fault);
+  }
+
+  void trap(const std::string& fault) {
     fail(fault + (" in thread " + std::to_string(thread_->index)));
     stop(Status::kWaiting);  // never to be resumed
   }
@@ -172,7 +183,7 @@ class Machine {
     if (std::ranges::count(lanes, Status::kWaiting, &Thread::status) > 0) return false;
     const auto first = std::ranges::find(lanes, Status::kAtShuffle, &Thread::status);
     if (first == lanes.end()) return false;
-    const Thread leader = *first;
+    const Thread& leader = *first;
     unsigned arrived = 0;
     std::array<unsigned, kWarp> words;
     words.fill(kPoison * 0x01010101U);
@@ -270,6 +281,22 @@ EMULATOR_API unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned la
 
 EMULATOR_API void emulator_access_16(const void* address, bool write) {
   machine->access(address, 16, 16, write, false, SITE);
+}
+
+EMULATOR_API void emulator_start_copy(void* to, const void* from, int bytes) {
+  machine->access(from, bytes, bytes, false, false, SITE);
+  machine->access(to, bytes, bytes, true, false, SITE);
+  std::memset(to, kPoison, bytes);
+  machine->thread().copies.push_back({to, from, bytes});
+}
+
+EMULATOR_API void emulator_await_copies() {
+  for (const Copy& copy : machine->thread().copies) std::memcpy(copy.to, copy.from, copy.bytes);
+  machine->thread().copies.clear();
+}
+
+EMULATOR_API void emulator_assert(bool holds, const char* condition) {
+  if (!holds) machine->trap(std::string("device-side assert: ") + condition);
 }
 
 // Kernels are compiled with -fsanitize=thread but linked without its library, so every load and

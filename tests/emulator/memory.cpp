@@ -16,7 +16,7 @@ bool within(const Access& access, const char* data, size_t bytes) {
 SharedMemory::SharedMemory(std::span<char> section)
     : section_(section),
       contents_(section.size(), static_cast<char>(kPoison)),
-      words_(section.size() / 4 + 1) {}
+      bytes_(section.size()) {}
 
 void SharedMemory::swap_in() const { std::ranges::copy(contents_, section_.begin()); }
 void SharedMemory::swap_out() { std::ranges::copy(section_, contents_.begin()); }
@@ -30,13 +30,12 @@ bool SharedMemory::races(const Access& access) {
     return touch.epoch == epoch_ && touch.thread != access.thread;
   };
   const size_t offset = access.address - section_.data();
-  for (size_t index = offset / 4; index * 4 < offset + access.bytes; ++index) {
-    Word& word = words_[index];
-    if (by_another(word.written) || (access.write && by_another(word.read))) return true;
+  for (Byte& byte : std::span(bytes_).subspan(offset, access.bytes)) {
+    if (by_another(byte.written) || (access.write && by_another(byte.read))) return true;
     if (access.write) {
-      word.written = {epoch_, access.thread};
+      byte.written = {epoch_, access.thread};
     } else {
-      word.read = {epoch_, by_another(word.read) ? kSeveral : access.thread};
+      byte.read = {epoch_, by_another(byte.read) ? kSeveral : access.thread};
     }
   }
   return false;

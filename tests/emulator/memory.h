@@ -21,7 +21,7 @@ struct Access {
   unsigned thread;
 };
 
-// One block's shared memory. It finds races: two threads at one word between two barriers, of which
+// One block's shared memory. It finds races: two threads at one byte between two barriers, of which
 // one writes.
 class SharedMemory {
  public:
@@ -41,14 +41,14 @@ class SharedMemory {
     unsigned epoch = 0;
     unsigned thread = 0;
   };
-  struct Word {
+  struct Byte {
     Touch written;
     Touch read;
   };
 
   std::span<char> section_;
   std::vector<char> contents_;
-  std::vector<Word> words_;
+  std::vector<Byte> bytes_;
   unsigned epoch_ = 1;
 };
 

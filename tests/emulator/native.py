@@ -34,6 +34,7 @@ class Buffer(Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_int64), ("tensor", c_void_p))
 
 
+Buffers = Buffer * 10
 Report = CFUNCTYPE(None, c_char_p, c_char_p, c_int64, c_int, c_int64, c_int64, c_int64, c_int64)
 HostCompiler = CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p)
 host_compiler = HostCompiler(lambda *texts: compiler.compile_kernel(*(t.decode() for t in texts)))
@@ -48,7 +49,7 @@ def harness():
     for name, result, arguments in [
         ("create", c_void_p, [c_char_p, c_char_p, c_char_p, c_int, c_bool, HostCompiler, Report]),
         ("configure", None, [c_void_p, POINTER(Settings)]),
-        ("run_source", c_char_p, [c_void_p, c_char_p, c_char_p, c_int64, c_int, Buffer * 4]),
+        ("run_source", c_char_p, [c_void_p, c_char_p, c_char_p, c_int64, c_int, Buffers]),
         ("run_nvrtc", c_char_p, [c_char_p, c_char_p, c_char_p, c_int, c_char_p]),
     ]:
         function = getattr(library, f"emulator_{name}")

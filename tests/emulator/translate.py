@@ -3,7 +3,7 @@
 import os
 import re
 
-PTX = re.compile(r'asm(?: volatile)?\("([\w.]+) ([^"]*);"(.*?)\);', re.DOTALL)
+PTX = re.compile(r'asm(?: volatile)?\("([\w.]+) ?([^"]*);"(.*?)\);', re.DOTALL)
 METAL_ENTRY = re.compile(r"kernel void (\w+)\((.*?\]\])\)", re.DOTALL)
 METAL_INPUTS = {
     "threadgroup_position_in_grid": "uint2{0, emulator_block()}",
@@ -14,7 +14,7 @@ METAL_INPUTS = {
 
 def _ptx_call(ptx):
     """A line of PTX as a call of its stand-in, with the operands in the instruction's order."""
-    operands = re.findall(r'"=?\w"\(((?:[^()]|\([^()]*\))+)\)', ptx[3])
+    operands = re.findall(r'"[=+]?\w"\(((?:[^()]|\([^()]*\))+)\)', ptx[3])
     arguments = [operands[int(number)] for number in re.findall(r"%(\d)", ptx[2])]
     return f"ptx_{ptx[1].replace('.', '_')}({', '.join(arguments)});"
 

@@ -44,7 +44,11 @@ struct Shape {
   i64 outer;
   i64 length;
   i64 inner;
+  // A scan then runs in reverse and has resets, and a reduction has a mask.
+  bool options = false;
 };
+
+bool is_flagged(i64 position) { return position % 23 == 5; }
 
 void convert_all(const void* from, Dtype from_dtype, void* to, Dtype to_dtype, size_t count) {
   cpu::baseline::converter(from_dtype, to_dtype)(
@@ -69,15 +73,15 @@ struct Serial {
   double count = 0;
   double mapped = 0;  // for the folds below
 
-  void append(double x) {
+  void append(double x, i64 position) {
     if (fold == Fold::kNormMax || fold == Fold::kNormMin) x = std::abs(x);
     const bool least = fold == Fold::kNormMin || fold == Fold::kMin || fold == Fold::kArgmin ||
-                       fold == Fold::kCummin;
+                       fold == Fold::kCummin || fold == Fold::kRunningMin;
     const bool last = plan::job_of(fold) == plan::Job::kScan;
     const bool ties = x == best || (std::isnan(x) && std::isnan(best));
     if (count == 0 || (ties ? last : std::isnan(x) || (least ? x < best : x > best))) {
       best = x;
-      where = count;
+      where = static_cast<double>(position);
     }
     if (fold == Fold::kNansum) mapped += std::isnan(x) ? 0 : x;
     if (fold == Fold::kNorm0) mapped += x != 0 ? 1 : 0;
@@ -91,7 +95,7 @@ struct Serial {
   }
 
   std::array<double, 2> results() const {
-    if (fold == Fold::kCumsum || fold == Fold::kTotal) return {sum, 0};
+    if (fold == Fold::kCumsum || fold == Fold::kTotal || fold == Fold::kRecurrence) return {sum, 0};
     if (fold == Fold::kCumprod || fold == Fold::kProd) return {product, 0};
     if (fold == Fold::kMoments) return {squares - sum * sum / count, sum / count};
     if (fold == Fold::kNansum || fold == Fold::kNorm0 || fold == Fold::kNorm1) return {mapped, 0};
@@ -130,7 +134,7 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
 
   plan::Problem problem{fold, dtype};
   const cpu::InstructionSet& set = cpu::instruction_set();
-  problem.dtype = (scan ? set.scan : set.reduce)(fold, dtype).dtype;
+  problem.dtype = (scan ? set.scan : set.reduce)(fold, dtype, false).dtype;
   const bool pair = (plan::describe(fold, dtype).laws & kIndexed) != 0 || fold == Fold::kMoments ||
                     fold == Fold::kMinMax;
   const int last = pair ? kSecond : kFirst;
@@ -138,10 +142,21 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
     stored[operand].resize(count);
     problem.data[operand] = reinterpret_cast<std::byte*>(stored[operand].data());
   }
+  if (fold == Fold::kRecurrence) {
+    std::vector<double> one{1};
+    round_to(dtype, one, stored[kGain]);
+    problem.data[kGain] = reinterpret_cast<std::byte*>(stored[kGain].data());
+  }
+  std::vector<u8> flags(shape.length);
+  for (i64 k = 0; k < shape.length; ++k) flags[k] = is_flagged(k) == scan ? 1 : 0;
+  if (shape.options) problem.data[kFlags] = reinterpret_cast<std::byte*>(flags.data());
+  problem.reverse = scan && shape.options;
   const i64 pitch = result_length * shape.inner;
   const i64 step = scan ? shape.inner : 0;
   problem.add_dim({shape.outer, {shape.length * shape.inner, pitch, pitch}}, false);
-  problem.add_dim({shape.length, {shape.inner, step, step}}, true);
+  plan::Dim axis{shape.length, {shape.inner, step, step}};
+  axis.stride[kFlags] = shape.options ? 1 : 0;
+  problem.add_dim(axis, true);
   problem.add_dim({shape.inner, {1, 1, 1}}, false);
   problem.simplify();
   cpu::run(problem);
@@ -151,8 +166,13 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
     for (i64 line = 0; line < shape.outer * shape.inner; ++line) {
       const i64 outer = line / shape.inner;
       Serial serial{fold};
-      for (i64 k = 0; k < shape.length; ++k) {
-        serial.append(values[(outer * shape.length + k) * shape.inner + line % shape.inner]);
+      for (i64 turn = 0; turn < shape.length; ++turn) {
+        const i64 k = problem.reverse ? shape.length - 1 - turn : turn;
+        if (shape.options && is_flagged(k)) {
+          if (!scan) continue;
+          serial = {fold};
+        }
+        serial.append(values[(outer * shape.length + k) * shape.inner + line % shape.inner], k);
         right[outer * pitch + k * step + line % shape.inner] = serial.results()[result - kFirst];
       }
     }
@@ -184,11 +204,18 @@ int main() {  // NOLINT(bugprone-exception-escape)
   int failed = 0;
   for (const auto& [fold, fold_name, takes] : {LF_FOLDS(LF_FOLD)}) {
     for (const auto& [dtype, dtype_name] : {LF_DTYPES(LF_DTYPE)}) {
-      // Pairs, and the orders that need a parameter, are left to the suite.
-      if (!plan::accepts(takes, dtype) || plan::part_of(dtype) != dtype || fold == Fold::kNormP)
+      // Pairs, adjoints and the orders that need a parameter are left to the suite.
+      if (!plan::accepts(takes, dtype) || plan::part_of(dtype) != dtype || fold == Fold::kNormP ||
+          fold == Fold::kAdjoint)
         continue;
-      for (const Shape shape :
-           {Shape{1, 50001, 1}, {37, 2, 1}, {9, 131, 1}, {3, 45, 19}, {1, 30001, 2}, {50, 3, 3}}) {
+      for (const Shape shape : {Shape{1, 50001, 1},
+                                {37, 2, 1},
+                                {9, 131, 1},
+                                {3, 45, 19},
+                                {1, 30001, 2},
+                                {50, 3, 3},
+                                {9, 131, 1, true},
+                                {3, 45, 19, true}}) {
         const bool good = check(fold, dtype, shape);
         ++(good ? passed : failed);
         if (!good)

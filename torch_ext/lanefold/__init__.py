@@ -26,7 +26,7 @@ from lanefold._reductions import (
     var_mean,
     vector_norm,
 )
-from lanefold._scans import cummax, cummin, cumprod, cumsum, logcumsumexp
+from lanefold._scans import cummax, cummin, cumprod, cumsum, linear_recurrence, logcumsumexp
 from lanefold._swap import OpStats, disable, enable, enabled, reset_stats, stats
 from lanefold._types import MinMax, ValuesIndices
 
@@ -50,6 +50,7 @@ __all__ = [
     "enable",
     "enabled",
     "instruction_set",
+    "linear_recurrence",
     "logcumsumexp",
     "logsumexp",
     "max",

@@ -1,4 +1,4 @@
-"""Reductions. Each takes the arguments of the torch function of its name.
+"""Reductions. Each takes the arguments of the torch function of its name, and a `Selection`.
 
 `dim` is one dim or several, and None folds them all. A position within several dims is row-major.
 """
@@ -8,9 +8,11 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from lanefold._calls import call, one, pair, two
 from lanefold._library import ops
-from lanefold._types import Dims, MinMax, ValuesIndices, call, one, pair, two
+from lanefold._types import Dims, MinMax, SeededSelection, Selection, ValuesIndices
 
 
 def sum(
@@ -20,9 +22,10 @@ def sum(
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The sum. Integers and bools give int64 unless `dtype` says otherwise."""
-    return one(ops.sum, out, input, dim, keepdim, dtype=dtype)
+    return one(ops.sum, out, input, dim, keepdim, dtype=dtype, **options)
 
 
 def mean(
@@ -32,9 +35,10 @@ def mean(
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    **options: Unpack[Selection],
 ) -> Tensor:
     """The mean, which is NaN over no elements."""
-    return one(ops.mean, out, input, dim, keepdim, dtype=dtype)
+    return one(ops.mean, out, input, dim, keepdim, dtype=dtype, **options)
 
 
 def prod(
@@ -44,58 +48,94 @@ def prod(
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The product. Only the result, never a partial product, can overflow or underflow."""
-    return one(ops.prod, out, input, dim, keepdim, dtype=dtype)
+    return one(ops.prod, out, input, dim, keepdim, dtype=dtype, **options)
 
 
 def amax(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The maximum. NaN wins."""
-    return one(ops.amax, out, input, dim, keepdim)
+    return one(ops.amax, out, input, dim, keepdim, **options)
 
 
 def amin(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The minimum. NaN wins."""
-    return one(ops.amin, out, input, dim, keepdim)
+    return one(ops.amin, out, input, dim, keepdim, **options)
 
 
 def argmax(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The first position of the maximum, or of NaN."""
-    return one(ops.argmax, out, input, dim, keepdim)
+    return one(ops.argmax, out, input, dim, keepdim, **options)
 
 
 def argmin(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The first position of the minimum, or of NaN."""
-    return one(ops.argmin, out, input, dim, keepdim)
+    return one(ops.argmin, out, input, dim, keepdim, **options)
 
 
 def logsumexp(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """log(sum(exp(input))), in one pass and with no temporary."""
-    return one(ops.logsumexp, out, input, dim, keepdim)
+    return one(ops.logsumexp, out, input, dim, keepdim, **options)
 
 
 def any(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[Selection],
 ) -> Tensor:
     """Whether any element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(ops.any, out, input, dim, keepdim)
+    return one(ops.any, out, input, dim, keepdim, **options)
 
 
 def all(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[Selection],
 ) -> Tensor:
     """Whether every element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(ops.all, out, input, dim, keepdim)
+    return one(ops.all, out, input, dim, keepdim, **options)
 
 
 def nansum(
@@ -105,9 +145,10 @@ def nansum(
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The sum, with NaN counted as zero."""
-    return one(ops.nansum, out, input, dim, keepdim, dtype=dtype)
+    return one(ops.nansum, out, input, dim, keepdim, dtype=dtype, **options)
 
 
 def vector_norm(
@@ -118,9 +159,10 @@ def vector_norm(
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    **options: Unpack[Selection],
 ) -> Tensor:
     """`torch.linalg.vector_norm`: sum(abs(x) ** ord) ** (1 / ord), and its limits."""
-    return one(ops.vector_norm, out, x, ord, dim, keepdim, dtype=dtype)
+    return one(ops.vector_norm, out, x, ord, dim, keepdim, dtype=dtype, **options)
 
 
 def aminmax(
@@ -129,50 +171,77 @@ def aminmax(
     dim: Dims | None = None,
     keepdim: bool = False,
     out: Sequence[Tensor] | None = None,
+    **options: Unpack[SeededSelection],
 ) -> MinMax:
     """The minimum and the maximum, from one pass. NaN wins."""
     if out is None:
-        return MinMax(*call(ops.aminmax.default, input, dim=dim, keepdim=keepdim))
+        return MinMax(*call(ops.aminmax.default, input, dim=dim, keepdim=keepdim, **options))
     least, greatest = two(out)
-    return MinMax(*call(ops.aminmax.out, input, dim=dim, keepdim=keepdim, min=least, max=greatest))
+    return MinMax(
+        *call(ops.aminmax.out, input, dim=dim, keepdim=keepdim, min=least, max=greatest, **options)
+    )
 
 
 def _extreme(
-    op: Any, input: Tensor, dim: Dims | None, keepdim: bool, out: Any
+    op: Any, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, **options: object
 ) -> Tensor | ValuesIndices:
     if isinstance(dim, Tensor):
         raise TypeError("to compare two tensors, use torch.maximum or torch.minimum")
     if dim is not None:
-        return pair(op.dim, op.dim_out, out, input, dim, keepdim)
+        return pair(op.dim, op.dim_out, out, input, dim, keepdim, **options)
     if keepdim:
         raise TypeError("keepdim needs a dim")
-    return one(op, out, input)
+    return one(op, out, input, **options)
 
 
-@overload
-def max(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 @overload
 def max(
-    input: Tensor, dim: Dims, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+    input: Tensor, *, out: Tensor | None = None, **options: Unpack[SeededSelection]
+) -> Tensor: ...
+@overload
+def max(
+    input: Tensor,
+    dim: Dims,
+    keepdim: bool = False,
+    *,
+    out: Sequence[Tensor] | None = None,
+    **options: Unpack[SeededSelection],
 ) -> ValuesIndices: ...
 def max(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Any = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Any = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor | ValuesIndices:
     """The maximum and, given a `dim`, its first position. NaN wins."""
-    return _extreme(ops.max, input, dim, keepdim, out)
+    return _extreme(ops.max, input, dim, keepdim, out, **options)
 
 
-@overload
-def min(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
 @overload
 def min(
-    input: Tensor, dim: Dims, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+    input: Tensor, *, out: Tensor | None = None, **options: Unpack[SeededSelection]
+) -> Tensor: ...
+@overload
+def min(
+    input: Tensor,
+    dim: Dims,
+    keepdim: bool = False,
+    *,
+    out: Sequence[Tensor] | None = None,
+    **options: Unpack[SeededSelection],
 ) -> ValuesIndices: ...
 def min(
-    input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, out: Any = None
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Any = None,
+    **options: Unpack[SeededSelection],
 ) -> Tensor | ValuesIndices:
     """The minimum and, given a `dim`, its first position. NaN wins."""
-    return _extreme(ops.min, input, dim, keepdim, out)
+    return _extreme(ops.min, input, dim, keepdim, out, **options)
 
 
 def _spread(dim: Dims | None, unbiased: bool | None) -> tuple[Dims | None, bool | None]:
@@ -188,9 +257,12 @@ def var(
     *,
     correction: float | None = None,
     out: Tensor | None = None,
+    **options: Unpack[Selection],
 ) -> Tensor:
     """The variance, over the count less `correction` (1 unless given)."""
-    return one(ops.var, out, input, *_spread(dim, unbiased), keepdim, correction=correction)
+    return one(
+        ops.var, out, input, *_spread(dim, unbiased), keepdim, correction=correction, **options
+    )
 
 
 def std(
@@ -201,9 +273,12 @@ def std(
     *,
     correction: float | None = None,
     out: Tensor | None = None,
+    **options: Unpack[Selection],
 ) -> Tensor:
     """The square root of `var`, which is finite even where the variance overflows."""
-    return one(ops.std, out, input, *_spread(dim, unbiased), keepdim, correction=correction)
+    return one(
+        ops.std, out, input, *_spread(dim, unbiased), keepdim, correction=correction, **options
+    )
 
 
 def var_mean(
@@ -213,10 +288,16 @@ def var_mean(
     keepdim: bool = False,
     *,
     correction: float | None = None,
+    **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`var` and the mean, from one pass."""
     var, mean = call(
-        ops.var_mean.default, input, *_spread(dim, unbiased), keepdim, correction=correction
+        ops.var_mean.default,
+        input,
+        *_spread(dim, unbiased),
+        keepdim,
+        correction=correction,
+        **options,
     )
     return var, mean
 
@@ -228,9 +309,15 @@ def std_mean(
     keepdim: bool = False,
     *,
     correction: float | None = None,
+    **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`std` and the mean, from one pass."""
     std, mean = call(
-        ops.std_mean.default, input, *_spread(dim, unbiased), keepdim, correction=correction
+        ops.std_mean.default,
+        input,
+        *_spread(dim, unbiased),
+        keepdim,
+        correction=correction,
+        **options,
     )
     return std, mean

@@ -1,7 +1,7 @@
-"""The types of arguments and results, and the choice between an operator and its ``out=`` form."""
+"""The types of arguments and results."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from torch import Tensor
 
@@ -20,31 +20,36 @@ class MinMax(NamedTuple):
     max: Tensor
 
 
-def call(op: Any, *args: object, **kwargs: object) -> Any:
-    """Calls an operator. Arguments that fit no schema raise TypeError, as in torch's functions."""
-    try:
-        return op(*args, **kwargs)
-    except RuntimeError as error:
-        if "\nDeclaration: lanefold::" in str(error):
-            raise TypeError(str(error).partition("\n")[0]) from None
-        raise
+class ScanOptions(TypedDict, total=False):
+    """The keywords of every scan."""
+
+    reverse: bool
+    """Travel from the last element to the first."""
+    exclusive: bool
+    """Leave each element out of its own result."""
+    include_initial: bool
+    """Begin with the initial value, which makes the result one longer."""
+    initial: Tensor | complex | None
+    """What comes before the first element: for each line, or with `offsets` for each segment."""
+    reset: Tensor | None
+    """A mask that broadcasts to the input, true where the scan starts afresh."""
+    offsets: Tensor | None
+    """The borders of segments, rising from 0 to the length."""
 
 
-def one(op: Any, out: Tensor | None, *args: object, **kwargs: object) -> Tensor:
-    result: Tensor = (
-        call(op.default, *args, **kwargs) if out is None else call(op.out, *args, **kwargs, out=out)
-    )
-    return result
+class Selection(TypedDict, total=False):
+    """The keywords of every reduction."""
+
+    where: Tensor | None
+    """A mask that broadcasts to the input, true for the elements that count."""
+    ignore_nan: bool
+    """Leave out NaN."""
+    offsets: Tensor | None
+    """The borders of segments, rising from 0 to the length. Each gets a result."""
 
 
-def two(out: Sequence[Tensor]) -> Sequence[Tensor]:
-    if isinstance(out, Tensor) or len(out) != 2:
-        raise TypeError("out must be two tensors, one for each result")
-    return out
+class SeededSelection(Selection, total=False):
+    """Those of a reduction that can begin from a value."""
 
-
-def pair(op: Any, op_out: Any, out: Sequence[Tensor] | None, *args: object) -> ValuesIndices:
-    if out is None:
-        return ValuesIndices(*call(op, *args))
-    values, indices = two(out)
-    return ValuesIndices(*call(op_out, *args, values=values, indices=indices))
+    initial: Tensor | complex | None
+    """One more element, which comes first. It broadcasts to the result."""

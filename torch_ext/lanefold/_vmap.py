@@ -1,5 +1,6 @@
 """The rules by which torch.vmap batches torch.ops.lanefold: the batch is one more kept dim."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -16,41 +17,79 @@ def _shifted(dim: int, rank: int) -> int:
     return dim % span + 1
 
 
-def _fold(op: Any, _info: object, in_dims: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _aligned(x: Tensor, rank: int) -> Tensor:
+    """A batch whose entries have `rank` dims, so that they broadcast as they did alone."""
+    return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
+
+
+def _one_by_one(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> Any:
+    calls = [op(**{**kwargs, **{name: kwargs[name][k] for name in batched}}) for k in range(size)]
+    if isinstance(calls[0], Tensor):
+        return torch.stack(calls)
+    return tuple(map(torch.stack, zip(*calls, strict=True)))
+
+
+def _at_once(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> Any:
     name = op._schema.name.removeprefix("lanefold::")
-    kwargs.update(zip((argument.name for argument in op._schema.arguments[1:]), args, strict=False))
-    rank, dim = x.dim() - 1, kwargs.get("dim")
-    if isinstance(dim, int):
-        kwargs["dim"] = _shifted(dim, rank)
-    elif dim or (dim is not None and name in ("any", "all")):
-        kwargs["dim"] = [_shifted(one, rank) for one in dim]
+    input = "b" if "b" in kwargs else "self"
+    scans = any(argument.name == "reverse" for argument in op._schema.arguments)
+    x = kwargs[input] if input in batched else kwargs[input].expand(size, *kwargs[input].shape)
+    shape, rank, dim = x.shape, x.dim() - 1, kwargs.get("dim")
+    if "a" in batched and kwargs["a"].dim() == 1:  # each entry promotes as a number does
+        kwargs["a"] = kwargs["a"].to(x.device, torch.result_type(x, kwargs["a"].new_empty(())))
+    for mask in batched & {"a", "reset", "where"}:
+        kwargs[mask] = _aligned(kwargs[mask], rank)
+
+    # A scalar is folded as one element.
+    flattens = rank == 0 or (scans and dim is None)
+    kwargs[input] = x
+    for key in (input, "a", "reset", "where") if flattens else ():
+        if kwargs.get(key) is not None and kwargs[key].dim() > 0:
+            kwargs[key] = kwargs[key].expand(shape).unsqueeze(-1).flatten(1)
+    if scans:
+        kwargs["dim"] = 1 if dim is None else _shifted(dim, rank)
+        folded = [kwargs["dim"]]
     else:
-        kwargs["dim"] = list(range(1, max(rank, 1) + 1))
+        keeps_all = dim is not None and name in ("any", "all")
+        folded = [_shifted(one, rank) for one in dim or ([] if keeps_all else range(max(rank, 1)))]
+        kwargs["dim"] = folded
+    if "initial" in batched:
+        keeps = kwargs.get("keepdim") or kwargs.get("offsets") is not None
+        end_rank = kwargs[input].dim() - 1 - (0 if keeps else len(folded))
+        kwargs["initial"] = _aligned(kwargs["initial"], end_rank).to(x.device)
     if op in (ops.max.default, ops.min.default):
         op = getattr(ops, f"a{name}").default
 
-    # A scalar is folded as one element.
-    batch = x.movedim(in_dims[0], 0)
-    results = op(batch if rank > 0 else batch.unsqueeze(1), **kwargs)
-    if isinstance(results, Tensor):
-        return results if rank > 0 else results.flatten(), 0
-    return tuple(result if rank > 0 else result.flatten() for result in results), (0, 0)
+    result = op(**kwargs)
+    results = [result] if isinstance(result, Tensor) else list(result)
+    if flattens:
+        for k in range(len(results) - bool(kwargs.get("return_state"))):
+            results[k] = results[k].reshape(shape)
+    return results[0] if isinstance(result, Tensor) else tuple(results)
 
 
-def _recurrence(_info: object, in_dims: Any, gain: Tensor, bias: Tensor, dim: int) -> Any:
-    moved = (
-        x if d is None else x.movedim(d, 0) for x, d in zip((gain, bias), in_dims, strict=False)
-    )
-    gain, bias = torch.broadcast_tensors(*moved)
-    return ops._recurrence.default(gain, bias, _shifted(dim, gain.dim() - 1)), 0
+def _rule(op: Any, info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
+    batched = set()
+    for argument, value, dim in zip(op._schema.arguments, args, in_dims, strict=False):
+        kwargs[argument.name] = value
+        if isinstance(dim, int):
+            kwargs[argument.name] = value.movedim(dim, 0)
+            batched.add(argument.name)
+    # Entries with segments of their own share no kernel's view of the axis.
+    run = _one_by_one if "offsets" in batched else _at_once
+    results = run(op, info.batch_size, kwargs, batched)
+    return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
 
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("lanefold", "FRAGMENT")
-    plain = [getattr(ops, name).default for name in ops._choices()[0]]
-    for op in [*plain, ops.max.dim, ops.min.dim]:
-        torch.library.register_vmap(op, partial(_fold, op), lib=library)
-    torch.library.register_vmap(ops._recurrence.default, _recurrence, lib=library)
+    for name in [*ops._choices()[0], "linear_recurrence"]:
+        packet = getattr(ops, name)
+        for overload in packet.overloads():
+            # Those that take numbers become the others.
+            if not re.search("out|scalar", overload):
+                op = getattr(packet, overload)
+                torch.library.register_vmap(op, partial(_rule, op), lib=library)
     return library
 
 

@@ -41,13 +41,13 @@ LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
 
 // For columns that are swept `rows` at a time: some way along a long row, or else a later sweep.
 template <class T>
-LF_FN i64 prefetch_distance(const Block& block, int rows) {
+LF_FN i64 prefetch_distance(const Block& block, int rows, i64 way = 1) {
   constexpr i64 kSize = sizeof(T);
   const i64 sweep = block.width * kSize * rows;
   if (block.width * kSize > kPrefetchBytes || block.rows <= rows) {
     return kPrefetchBytes / (block.rows <= 4 ? 1 : 4);
   }
-  return (2 * kPrefetchBytes / sweep + 1) * rows * block.plane[kInput].pitch * kSize;
+  return (2 * kPrefetchBytes / sweep + 1) * rows * block.plane[kInput].pitch * kSize * way;
 }
 
 template <class T, int N>
@@ -132,6 +132,25 @@ LF_FN V load(const Pair<T>* from, Count count) {
     high = load<Part<V>>(parts + kCount, 2 * count - kCount);
   }
   return {shuffle<Every<0, 2>, kCount>(low, high), shuffle<Every<1, 2>, kCount>(low, high)};
+}
+
+// A row of a plane that may repeat.
+template <class T>
+struct Source {
+  const T* data;
+  bool repeats;
+
+  template <class V, class Count>
+  LF_FN V load(i64 offset, Count count) const {
+    if (!repeats) [[likely]]
+      return LF_ISA::load<V>(data + offset, count);
+    return permute_fields(LF_ISA::load<V>(data, 1), Bits<V>{});
+  }
+};
+
+template <class T>
+LF_FN Source<T> source_of(const Plane& plane, i64 layer, i64 row) {
+  return {row_of<T>(plane, layer, row), plane.repeats};
 }
 
 template <int kCount, int kFrom>

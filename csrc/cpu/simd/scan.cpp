@@ -1,7 +1,8 @@
-// The scan loops. A row is grouped by lanes (in halves), then vectors, then the driver's chunks; a
-// column by chunks alone. Each level's running total goes onto the finished level inside it.
-#include <bit>
+// The scan loops. A row is grouped by lanes, then vectors, then the driver's chunks; a column by
+// chunks alone. Each level's running total goes onto the finished level inside it.
+#include <algorithm>
 
+#include "cpu/simd/lane_scan.h"
 #include "cpu/simd/states.h"
 
 namespace lanefold::cpu::LF_ISA {
@@ -12,6 +13,7 @@ struct Scan {
   using V = typename M::Value;
   using I = typename M::Index;
   using State = typename M::State;
+  using Step = Item<V, I>;
   using Common = States<M, T>;
   static constexpr int kWidth = kLanes<V>;
   // Other monoids carry on from their running total when the driver starts a chunk.
@@ -19,170 +21,223 @@ struct Scan {
   // Columns advance this many rows for each trip of their states to memory.
   static constexpr int kRowsAtOnce = 4;
 
-  // With kInner lines side by side, a vector holds this many positions.
-  template <int kInner>
-  static constexpr int kPositions = std::bit_floor(unsigned{kWidth / kInner});
+  // The loops test these as they go, which costs little beside a copy of each loop for each.
+  struct Options {
+    bool writes;
+    bool writes_second;
+    bool reverse;
+    bool exclusive;
+    I length;
 
-  // For the right half of each 2 x kHalf positions, the left half's last; else the second operand.
-  template <int kInner, int kHalf>
-  struct LeftTotal {
-    constexpr int operator()(int lane) const {
-      const int position = lane / kInner;
-      return position & kHalf ? ((position & -kHalf) - 1) * kInner + lane % kInner : kWidth + lane;
-    }
+    explicit Options(const Block& block)
+        : writes(block.plane[kFirst].data != nullptr),
+          writes_second(block.plane[kSecond].data != nullptr),
+          reverse(block.problem.reverse),
+          exclusive(block.problem.exclusive),
+          length(splat<I>((M::kLaws & kIndexed) != 0 && reverse ? block.problem.length() : 0)) {}
   };
 
-  template <int kInner, int kPosition>
-  struct Repeat {
-    constexpr int operator()(int lane) const { return kPosition * kInner + lane % kInner; }
+  struct Pitches {
+    plan::PerOperand<i64> of;
+
+    Pitches(const Block& block, i64 Plane::* pitch, i64 way) {
+      LF_UNROLL
+      for (int operand = 0; operand < kOperands; ++operand)
+        of[operand] = block.plane[operand].*pitch * way;
+    }
   };
-
-  // The lines' states at one position, in every position.
-  template <int kInner, int kPosition>
-  static State repeat(State s) {
-    return shuffle_states<M, Repeat<kInner, kPosition>>(s, s);
-  }
-
-  template <int kInner, int kHalf = 1>
-  static State scan_lanes(State s) {
-    if constexpr (kHalf == kPositions<kInner>) {
-      return s;
-    } else {
-      const State left = shuffle_states<M, LeftTotal<kInner, kHalf>>(s, M::identity());
-      return scan_lanes<kInner, 2 * kHalf>(M::combine(left, s));
-    }
-  }
-
-  // Continues `running`, which every position holds, over one vector.
-  template <int kInner>
-  static State advance(State& running, V x, I position) {
-    if constexpr (requires { M::absorbs(running, x); }) {
-      if (all_lanes(M::absorbs(running, x))) return running;
-    }
-    if constexpr (requires { M::weighable(x, x); }) {
-      // A line's first element is its first reference.
-      const V reference = running.sum == 0 ? shuffle<Every<0, 0>, kWidth>(x, x) : running.reference;
-      if (all_lanes(M::weighable(x, reference))) {
-        using Sums = Scan<Sum<V, I>, T>;
-        const V sums = Sums::template advance<1>(running.sum, M::weight(x, reference), position);
-        running.reference = reference;
-        return {reference, sums};
-      }
-    }
-    if constexpr (requires { M::template regroupable<kWidth>(x); } && (M::kLaws & kSerial) != 0) {
-      if (!all_lanes(M::template regroupable<kWidth>(x))) [[unlikely]] {
-        State result{};
-        for (int lane = 0; lane < kWidth; ++lane) {
-          running = M::combine(running, M::lift(splat<V>(x[lane]), position));
-          result = M::D::choose(lane_numbers<I>() == lane, running, result);
-        }
-        return result;
-      }
-    }
-    const State inner = scan_lanes<kInner>(M::lift(x, position));
-    const State result = M::combine(running, inner);
-    running = M::combine(running, repeat<kInner, kPositions<kInner> - 1>(inner));
-    return result;
-  }
 
   // Where one row of a block is read and written.
   struct Row {
     const T* input;
+    Source<T> gain;
+    Source<T> weight;
+    Source<boolean> head;
     typename Common::First* first;
     typename Common::Second* second;
 
     Row(const Block& block, i64 layer, i64 row)
         : input(row_of<T>(block.plane[kInput], layer, row)),
+          gain(source_of<T>(block.plane[kGain], layer, row)),
+          weight(source_of<T>(block.plane[kWeight], layer, row)),
+          head(source_of<boolean>(block.plane[kFlags], layer, row)),
           first(row_of<typename Common::First>(block.plane[kFirst], layer, row)),
           second(row_of<typename Common::Second>(block.plane[kSecond], layer, row)) {}
 
-    template <class Count>
-    void write(i64 offset, State carry, State s, Count count) const {
-      const auto results = M::finish(kChunked ? M::combine(carry, s) : s, Finish<V>{});
-      store(first + offset, results.first, count);
-      if constexpr ((M::kLaws & kIndexed) != 0) store(second + offset, results.second, count);
+    void advance(const Pitches& pitches) {
+      input += pitches.of[kInput];
+      gain.data += pitches.of[kGain];
+      weight.data += pitches.of[kWeight];
+      head.data += pitches.of[kFlags];
+      first += pitches.of[kFirst];
+      second += pitches.of[kSecond];
+    }
+
+    // `ahead` is in bytes of the input. Others that lie as it does are as many elements ahead.
+    void prefetch_all(i64 offset, i64 ahead) const {
+      prefetch<1>(input + offset, ahead);
+      if constexpr ((M::kLaws & kGated) != 0) prefetch<1>(gain.data + offset, ahead);
+      if constexpr ((M::kLaws & kAdjoint) != 0) prefetch<1>(weight.data + offset, ahead);
+      if constexpr ((M::kLaws & kSegmented) != 0)
+        prefetch<1>(head.data + offset, ahead / i64{sizeof(T)});
+    }
+
+    // `arrange` takes lanes from the order of memory to that of travel, and back.
+    template <class Count, class Arrange>
+    Step read(i64 offset, Count lanes, I position, Arrange arrange) const {
+      Step item{};
+      item.x = arrange(load<V>(input + offset, lanes));
+      item.position = position;
+      if constexpr ((M::kLaws & kGated) != 0)
+        item.gain = arrange(gain.template load<V>(offset, lanes));
+      if constexpr ((M::kLaws & kAdjoint) != 0)
+        item.weight = arrange(weight.template load<V>(offset, lanes));
+      if constexpr ((M::kLaws & kSegmented) != 0)
+        item.head = arrange(head.template load<I>(offset, lanes));
+      return item;
+    }
+
+    template <class Count, class Arrange>
+    void write(const Options& options, i64 offset, Count lanes, State carry, State s, Step item,
+               Arrange arrange) const {
+      const auto results = Display<M>::results(kChunked ? M::combine(carry, s) : s, item);
+      store(first + offset, arrange(results.first), lanes);
+      if constexpr ((M::kLaws & kIndexed) != 0) {
+        I position = results.second;
+        if (options.reverse) [[unlikely]]
+          position = mirrored(position, options.length);
+        store(second + offset, arrange(position), lanes);
+      } else if constexpr ((M::kLaws & kAdjoint) != 0) {
+        if (options.writes_second) store(second + offset, arrange(results.second), lanes);
+      }
     }
   };
 
-  static State state_at(const void* states, i64 index) {
-    return states == nullptr ? M::identity() : static_cast<const State*>(states)[index];
-  }
-
   // Rows, or layers of kInner columns. `states` may be null if the block holds its lines whole.
-  template <bool kWrite, int kInner>
-  LF_LOOP static void along(const Block& shared_block, void* states, const void* carries) {
-    const Block block = shared_block;  // which the stores below cannot be taken to change
-    constexpr int kStep = kPositions<kInner> * kInner;
+  template <int kInner>
+  LF_LOOP static void along(const Block& block, void* states, const void* carries) {
+    using Lanes = LaneScan<M, kInner>;
+    constexpr int kStep = Lanes::kPositions * kInner;
+    const Options options(block);
     const i64 count = kInner == 1 ? block.width : block.rows * kInner;
-    for (i64 k = 0; k < (kInner == 1 ? block.rows : block.layers); ++k) {
-      const Row row = kInner == 1 ? Row(block, 0, k) : Row(block, k, 0);
-      const State carry = repeat<kInner, 0>(state_at(carries, k));
-      State running = repeat<kInner, 0>(state_at(states, k));
-      I position = splat<I>(block.position) + lane_numbers<I>() / kInner;
-      const auto step = [&](i64 offset, auto lanes) {
-        prefetch<1>(row.input + offset);
-        const State result = advance<kInner>(running, load<V>(row.input + offset, lanes), position);
-        if constexpr (kWrite) row.write(offset, carry, result, lanes);
-        position += kPositions<kInner>;
+    const i64 lines = kInner == 1 ? block.rows : block.layers;
+    const i64 vectors = count / kStep;
+    const int rest = static_cast<int>(count % kStep);
+    const I lane = lane_numbers<I>();
+    const I first_position = splat<I>(block.position) + lane / kInner;
+    const I backwards = lane % kInner - (lane - lane % kInner) - kInner;
+
+    // Memory is swept one way, or each new row would surprise the prefetcher.
+    const i64 way = options.reverse ? -1 : 1;
+    const i64 first_offset = options.reverse ? count - kStep : 0;
+    const i64 last_offset = options.reverse ? 0 : count - rest;
+    const Pitches pitches(block, kInner == 1 ? &Plane::pitch : &Plane::layer_pitch, way);
+    i64 k = options.reverse ? lines - 1 : 0;
+    Row row = kInner == 1 ? Row(block, 0, k) : Row(block, k, 0);
+
+    for (i64 turn = 0; turn < lines; ++turn, k += way, row.advance(pitches)) {
+      State carry = M::identity();
+      State running = M::identity();
+      if (carries != nullptr) [[unlikely]]
+        carry = Lanes::template repeat<0>(static_cast<const State*>(carries)[k]);
+      if (states != nullptr) [[unlikely]]
+        running = Lanes::template repeat<0>(static_cast<State*>(states)[k]);
+      I position = first_position;
+      const auto step = [&](i64 offset, int taken, auto lanes) {
+        const auto arrange = [&](auto x) {
+          if (options.reverse) [[unlikely]]
+            x = permute_fields(x, backwards + taken);
+          return x;
+        };
+        row.prefetch_all(offset, way * kPrefetchBytes);
+        const Step item = row.read(offset, lanes, position, arrange);
+        const State before = running;
+        const State after = Lanes::advance(running, item);
+        position += Lanes::kPositions;
+        if (!options.writes) [[unlikely]]
+          return after;
+        State shown = after;
+        if (options.exclusive) [[unlikely]]
+          shown = Display<M>::before(Lanes::delayed(after, before), item);
+        row.write(options, offset, lanes, carry, shown, item, arrange);
+        return after;
       };
-      i64 offset = 0;
-      for (; offset + kStep <= count; offset += kStep) {
-        kStep == kWidth ? step(offset, Whole{}) : step(offset, kStep);
+      const i64 end = first_offset + vectors * way * kStep;
+      for (i64 offset = first_offset; offset != end; offset += way * kStep) {
+        if constexpr (kStep == kWidth) {
+          step(offset, kStep, Whole{});
+        } else {
+          step(offset, kStep, kStep);
+        }
       }
-      if (offset < count) step(offset, static_cast<int>(count - offset));
-      if (states != nullptr) static_cast<State*>(states)[k] = running;
+      if (rest > 0) running = step(last_offset, rest, rest);
+      if (states != nullptr) [[unlikely]] {
+        static_cast<State*>(states)[k] =
+            rest > 0 ? Lanes::repeat(running, rest / kInner - 1) : running;
+      }
     }
   }
 
-  template <bool kWrite>
-  LF_LOOP static void columns(const Block& shared_block, void* states, const void* carries) {
-    const Block block = shared_block;
-    const i64 vectors = (block.width + kWidth - 1) / kWidth;
-    const i64 step = vectors <= 2 ? 16 * kRowsAtOnce : kRowsAtOnce;
-    const i64 ahead = prefetch_distance<T>(block, kRowsAtOnce);
+  LF_LOOP static void columns(const Block& block, void* states, const void* carries) {
+    const Options options(block);
+    const auto as_is = [](auto x) { return x; };
+    const i64 width = block.width;
+    const i64 vectors = (width + kWidth - 1) / kWidth;
+    const i64 sweep = vectors <= 2 ? 16 * kRowsAtOnce : kRowsAtOnce;
+    const i64 way = options.reverse ? -1 : 1;
+    const i64 ahead = prefetch_distance<T>(block, kRowsAtOnce, way);
+    const Pitches pitches(block, &Plane::pitch, way);
     for (i64 layer = 0; layer < block.layers; ++layer) {
-      for (i64 first = 0; first < block.rows; first += step) {
-        const i64 end = first + step < block.rows ? first + step : block.rows;
-        for_each_vector<kWidth>(block.width, [&](i64 offset, auto lanes) {
-          const i64 index = layer * vectors + offset / kWidth;
-          const State carry = state_at(carries, index);
+      for (i64 done = 0; done < block.rows; done += sweep) {
+        const i64 rows = std::min(sweep, block.rows - done);
+        const Row top(block, layer, options.reverse ? block.rows - 1 - done : done);
+        const I first_position = splat<I>(block.position + done);
+        i64 index = layer * vectors;
+        for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
+          const State carry = kChunked && carries != nullptr
+                                  ? static_cast<const State*>(carries)[index]
+                                  : M::identity();
           State running = static_cast<State*>(states)[index];
-          I position = splat<I>(block.position + first);
-          for (i64 k = first; k < end; ++k, position += 1) {
-            const Row row(block, layer, k);
-            prefetch<1>(row.input + offset, ahead);
-            running = M::combine(running, M::lift(load<V>(row.input + offset, lanes), position));
-            if constexpr (kWrite) row.write(offset, carry, running, lanes);
+          I position = first_position;
+          Row row = top;
+          for (i64 k = rows; k > 0; --k, position += 1, row.advance(pitches)) {
+            row.prefetch_all(offset, ahead);
+            const Step item = row.read(offset, lanes, position, as_is);
+            State shown = running;
+            running = LaneScan<M, 1>::settled(Stepper<M>::append(running, item));
+            if (!options.writes) [[unlikely]]
+              continue;
+            if (options.exclusive) [[unlikely]] {
+              shown = Display<M>::before(shown, item);
+            } else {
+              shown = running;
+            }
+            row.write(options, offset, lanes, carry, shown, item, as_is);
           }
-          static_cast<State*>(states)[index] = running;
+          static_cast<State*>(states)[index++] = running;
         });
       }
     }
   }
 
-  template <auto kLoop>
-  static void total(const Block& block, void* states) {
-    kLoop(block, states, nullptr);
-  }
-
-  template <int kInner>
-  static constexpr void add_along(Kernels& table, Layout layout) {
-    if constexpr (2 * kInner <= kWidth) {
-      table.scan[layout] = along<true, kInner>;
-      table.fold[layout] = total<along<false, kInner>>;
-    }
+  LF_LOOP static void finish(const Block& block, const void* states) {
+    Common::for_each_state(
+        block, static_cast<const State*>(states),
+        [&](State state, i64 layer, i64 offset, auto lanes) {
+          store(row_of<typename Common::Carry>(block.plane[kState], layer, 0) + offset,
+                M::finish(state, Finish<V>{}).first, lanes);
+        });
   }
 
   static constexpr Kernels kernels() {
     Kernels table = Common::kernels();
-    table.scan[kColumns] = columns<true>;
-    table.scan[kRows] = along<true, 1>;
-    if constexpr ((M::kLaws & kSerial) == 0) {
-      table.fold[kColumns] = total<columns<false>>;
-      add_along<1>(table, kRows);
-      add_along<2>(table, kTwoColumns);
-      add_along<3>(table, kThreeColumns);
-      add_along<4>(table, kFourColumns);
+    table.finish = finish;
+    table.fold[kColumns] = columns;
+    table.fold[kRows] = along<1>;
+    if constexpr ((M::kLaws & (kSerial | kSegmented)) == 0) {
+      if constexpr (kWidth >= 4) table.fold[kTwoColumns] = along<2>;
+      if constexpr (kWidth >= 6) table.fold[kThreeColumns] = along<3>;
+      if constexpr (kWidth >= 8) table.fold[kFourColumns] = along<4>;
     }
     return table;
   }
@@ -190,8 +245,8 @@ struct Scan {
 
 }  // namespace
 
-const Kernels& scan_kernels(plan::Fold fold, plan::Dtype dtype) {
-  return look_up<Scan, plan::Job::kScan>(fold, dtype);
+const Kernels& scan_kernels(plan::Fold fold, plan::Dtype dtype, bool segmented) {
+  return look_up<Scan, Segmented, plan::Job::kScan>(fold, dtype, segmented);
 }
 
 }  // namespace lanefold::cpu::LF_ISA

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "monoids/monoid.h"
+#include "monoids/wrappers.h"
 
 namespace lanefold::cpu::LF_ISA {
 
@@ -78,19 +78,38 @@ LF_FN auto shuffle(V a, V b) {
   }(std::make_integer_sequence<int, N>{});
 }
 
-// The same for every field of a monoid's states.
+// Lane k of the result is lane `source[k]` of x, modulo their number.
+template <class V>
+LF_FN V permute(V x, Bits<V> source) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, source);
+#else
+  return __builtin_shuffle(x, source);
+#endif
+}
+
+// `Word` is one field of a struct of vectors. This applies `function` to each field of a and b.
+template <class Word, class T, class Function>
+LF_FN T map_fields(T a, T b, Function function) {
+  constexpr int kFields = sizeof(T) / sizeof(Word);  // NOLINT(bugprone-sizeof-expression): may be 1
+  auto result = bit_cast<Array<Word, kFields>>(a);
+  const auto other = bit_cast<Array<Word, kFields>>(b);
+  LF_UNROLL
+  for (int field = 0; field < kFields; ++field) {
+    result.at[field] = function(result.at[field], other.at[field]);
+  }
+  return bit_cast<T>(result);
+}
+
 template <class M, class Source>
 LF_FN typename M::State shuffle_states(typename M::State a, typename M::State b) {
   using Word = Bits<typename M::Value>;
-  constexpr int kFields = sizeof(a) / kVectorBytes;
-  using Words = Array<Word, kFields>;
-  Words result = bit_cast<Words>(a);
-  const Words other = bit_cast<Words>(b);
-  LF_UNROLL
-  for (int field = 0; field < kFields; ++field) {
-    result.at[field] = shuffle<Source, kLanes<Word>>(result.at[field], other.at[field]);
-  }
-  return bit_cast<typename M::State>(result);
+  return map_fields<Word>(a, b, [](Word x, Word y) { return shuffle<Source, kLanes<Word>>(x, y); });
+}
+
+template <class T, class I>
+LF_FN T permute_fields(T fields, I source) {
+  return map_fields<I>(fields, fields, [=](I x, I /*same*/) { return permute(x, source); });
 }
 
 template <int kFrom, int kStep>
@@ -99,3 +118,12 @@ struct Every {
 };
 
 }  // namespace lanefold::cpu::LF_ISA
+
+namespace lanefold {
+
+template <class Mask, class T>
+LF_FN T choose(Mask mask, T a, T b) {
+  return cpu::LF_ISA::map_fields<Mask>(a, b, [=](Mask x, Mask y) { return mask ? x : y; });
+}
+
+}  // namespace lanefold

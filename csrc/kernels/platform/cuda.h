@@ -4,6 +4,7 @@
 #define LF_FN __device__ __forceinline__
 #define LF_CONST static constexpr
 #define LF_UNROLL _Pragma("unroll")
+#define LF_NO_UNROLL _Pragma("unroll 1")
 
 // CUDA infers address spaces.
 #define LF_THREAD
@@ -11,12 +12,11 @@
 #define LF_GLOBAL
 #define LF_CONSTANT const
 
-#define LF_ENTRY(name, Kernel, C)                                                           \
-  extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident)                   \
-      name(const C::Input* input, C::First* first, C::Second* second, u64* scratch,         \
-           const Arguments<C::kKeptRank, C::kAxisRank> args) {                              \
-    __shared__ Kernel<C>::Shared shared;                                                    \
-    Kernel<C>::run({input, first, second, scratch}, args, shared, threadIdx.x, blockIdx.x); \
+#define LF_ENTRY(name, Kernel, C)                                         \
+  extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident) \
+      name(const Buffers<C> buffers, const Args<C> args) {                \
+    __shared__ Kernel<C>::Shared shared;                                  \
+    Kernel<C>::run(buffers, args, shared, threadIdx.x, blockIdx.x);       \
   }
 
 #include "monoids/vocabulary.h"
@@ -45,6 +45,40 @@ template <class V>
 LF_FN V square_root(V x) {
   return sizeof(V) == 4 ? __fsqrt_rn(x) : __dsqrt_rn(x);
 }
+
+template <class Mask, class T>
+LF_FN T choose(Mask mask, T a, T b) {
+  if (mask) return a;
+  return b;
+}
+
+template <>
+struct Hardware<float> {
+  LF_CONST bool kPresent = true;
+
+  // These two err by 2 units in the last place, or by 2^-22 for a log that is near 0.
+  static LF_FN float exp(float x) {
+    float power;
+    const float twos = x * 1.44269504F;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(twos));
+    return power;
+  }
+  static LF_FN float log(float x) {
+    float twos;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(twos) : "f"(x));
+    return twos * 0.693147181F;
+  }
+
+  static LF_FN float max(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a >= b || a != a ? a : b;
+#endif
+  }
+  static LF_FN float min(float a, float b) { return -max(-a, -b); }
+};
 
 LF_FN float from_half(u16 bits) {
   float x;
@@ -83,6 +117,48 @@ LF_FN void store_16_bytes(void* to, Array<u32, 4> words) {
                  "r"(words.at[2]), "r"(words.at[3]));
 }
 
+struct alignas(16) SixteenBytes {
+  Array<u32, 4> words;
+};
+LF_FN Array<u32, 4> load_16_shared(const void* from) {
+  const SixteenBytes bytes = *static_cast<const SixteenBytes*>(from);
+  return bytes.words;
+}
+LF_FN void store_16_shared(void* to, Array<u32, 4> words) {
+  *static_cast<SixteenBytes*>(to) = SixteenBytes{words};
+}
+
+// Starts a copy from global to shared memory, if one of this size can go by no register.
+template <int kBytes>
+LF_FN bool start_copy(void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  const auto target = __cvta_generic_to_shared(to);
+  const auto source = __cvta_generic_to_global(from);
+  if (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "l"(target), "l"(source));
+  } else if (kBytes >= 4) {
+    constexpr int kSize = kBytes == 8 ? 8 : 4;
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                 :
+                 : "l"(target), "l"(source), "n"(kSize));
+  }
+  return kBytes >= 4;
+#else
+  return false;
+#endif
+}
+
+// Waits for this thread's copies.
+LF_FN void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
+}
+
+LF_FN void require_offsets(bool sound) {
+  assert(sound && "offsets must rise from 0 to the length of dim");
+}
+
 // Every lane of the warp must call this, and every thread of the block `block_barrier`.
 LF_FN u32 shuffle_word(u32 word, u32 lane) { return __shfl_sync(~0U, word, lane); }
 LF_FN void block_barrier() { __syncthreads(); }
@@ -91,6 +167,7 @@ LF_FN void block_barrier() { __syncthreads(); }
 LF_FN u64 load_relaxed(const u64* from) { return *static_cast<const volatile u64*>(from); }
 LF_FN void store_relaxed(u64* to, u64 word) { *static_cast<volatile u64*>(to) = word; }
 LF_FN u32 take_ticket(u64* counter) { return atomicAdd(reinterpret_cast<u32*>(counter), 1U); }
-LF_FN void back_off() { __nanosleep(40); }
+LF_FN bool any_lane(bool truth) { return __any_sync(~0U, truth ? 1 : 0) != 0; }
+LF_FN void back_off() { __nanosleep(100); }
 
 }  // namespace lanefold

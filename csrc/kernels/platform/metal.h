@@ -11,6 +11,7 @@
 #define LF_FN inline __attribute__((always_inline))
 #define LF_CONST static constant constexpr
 #define LF_UNROLL _Pragma("clang loop unroll(full)")
+#define LF_NO_UNROLL _Pragma("clang loop unroll(disable)")
 
 #define LF_THREAD thread
 #define LF_SHARED threadgroup
@@ -19,18 +20,24 @@
 
 // Blocks lie along the grid's second axis. Threads are numbered by SIMD-group and lane, as Metal
 // does not promise which threads of a threadgroup share a SIMD-group.
-#define LF_ENTRY(name, Kernel, C)                                                              \
-  static_assert(C::kSchedule != kSinglePass, "a threadgroup may not wait for another");        \
-  static_assert(sizeof(Args<C>) <= 4096, "setBytes takes no more");                            \
-  static_assert(sizeof(C::Input) <= 8 && sizeof(C::First) <= 8, "Metal has no float64");       \
-  [[max_total_threads_per_threadgroup(C::kThreads)]] kernel void name(                         \
-      device const C::Input* input [[buffer(0)]], device C::First* first [[buffer(1)]],        \
-      device C::Second* second [[buffer(2)]], device u64* scratch [[buffer(3)]],               \
-      constant Args<C>& args [[buffer(4)]], uint2 block [[threadgroup_position_in_grid]],      \
-      uint warp [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) { \
-    threadgroup Kernel<C>::Shared shared;                                                      \
-    Kernel<C>::run({input, first, second, scratch}, args, shared, warp * kWarpSize + lane,     \
-                   block.y);                                                                   \
+#define LF_ENTRY(name, Kernel, C)                                                                 \
+  static_assert(C::kSchedule != kSinglePass, "a threadgroup may not wait for another");           \
+  static_assert(sizeof(Args<C>) <= 4096, "setBytes takes no more");                               \
+  static_assert(sizeof(C::Input::Type) <= 8 && sizeof(C::First::Type) <= 8,                       \
+                "Metal has no float64");                                                          \
+  [[max_total_threads_per_threadgroup(C::kThreads)]] kernel void name(                            \
+      device const C::Input::Type* input [[buffer(0)]],                                           \
+      device C::First::Type* first [[buffer(1)]], device C::Second::Type* second [[buffer(2)]],   \
+      device C::State::Type* state [[buffer(3)]], device const C::Gain::Type* gain [[buffer(4)]], \
+      device const C::Weight::Type* weight [[buffer(5)]],                                         \
+      device const C::Flags::Type* flags [[buffer(6)]],                                           \
+      device const C::Seed::Type* seed [[buffer(7)]],                                             \
+      device const C::Offsets::Type* offsets [[buffer(8)]], device u64* scratch [[buffer(9)]],    \
+      constant Args<C>& args [[buffer(10)]], uint2 block [[threadgroup_position_in_grid]],        \
+      uint warp [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {    \
+    threadgroup Kernel<C>::Shared shared;                                                         \
+    Kernel<C>::run({input, first, second, state, gain, weight, flags, seed, offsets, scratch},    \
+                   args, shared, warp * kWarpSize + lane, block.y);                               \
   }
 
 #include "monoids/vocabulary.h"
@@ -63,6 +70,12 @@ LF_FN V square_root(V x) {
   return metal::precise::sqrt(x);
 }
 
+template <class Mask, class T>
+LF_FN T choose(Mask mask, T a, T b) {
+  if (mask) return a;
+  return b;
+}
+
 LF_FN float from_half(u16 bits) { return static_cast<float>(as_type<half>(bits)); }
 LF_FN u16 to_half(float x) { return as_type<u16>(static_cast<half>(x)); }
 LF_FN u16 to_bfloat16(float x) { return static_cast<u16>(bfloat16_bits(x)); }
@@ -76,18 +89,37 @@ LF_FN void store_16_bytes(device void* to, Array<u32, 4> words) {
   *static_cast<device uint4*>(to) = uint4{words.at[0], words.at[1], words.at[2], words.at[3]};
 }
 
+LF_FN Array<u32, 4> load_16_shared(threadgroup const void* from) {
+  const uint4 words = *static_cast<threadgroup const uint4*>(from);
+  return {{words.x, words.y, words.z, words.w}};
+}
+LF_FN void store_16_shared(threadgroup void* to, Array<u32, 4> words) {
+  *static_cast<threadgroup uint4*>(to) = uint4{words.at[0], words.at[1], words.at[2], words.at[3]};
+}
+
+// Every copy goes by way of registers.
+template <int kBytes>
+LF_FN bool start_copy(threadgroup void* /*to*/, device const void* /*from*/) {
+  return false;
+}
+LF_FN void await_copies() {}
+
+// The host has checked them.
+LF_FN void require_offsets(bool /*sound*/) {}
+
 // Every lane of the SIMD-group must call this, and every thread of the threadgroup `block_barrier`.
 LF_FN u32 shuffle_word(u32 word, u32 lane) {
   return metal::simd_shuffle(word, static_cast<u16>(lane));
 }
 LF_FN void block_barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
 
-// Totals pass only from one dispatch to the next, which orders them.
+// Totals pass only from one dispatch to the next, or to the thread that wrote them.
 LF_FN u64 load_relaxed(device const u64* from) { return *from; }
 LF_FN void store_relaxed(device u64* to, u64 word) { *to = word; }
 
 // The single pass alone calls these, and `LF_ENTRY` refuses it.
 LF_FN u32 take_ticket(device u64* /*counter*/) { return 0; }
+LF_FN bool any_lane(bool truth) { return truth; }
 LF_FN void back_off() {}
 
 }  // namespace lanefold

@@ -1,0 +1,124 @@
+// A scan over the lanes of one vector, in halves. With kInner lines side by side, neighbouring
+// lanes belong to different lines.
+#pragma once
+
+#include <bit>
+
+#include "cpu/simd/intrinsics.h"
+#include "monoids/table.h"
+
+namespace lanefold::cpu::LF_ISA {
+
+template <class M, int kInner>
+struct LaneScan {
+  using V = typename M::Value;
+  using I = typename M::Index;
+  using State = typename M::State;
+  using Step = Item<V, I>;
+  static constexpr int kWidth = kLanes<V>;
+  static constexpr int kPositions = std::bit_floor(unsigned{kWidth / kInner});
+  static constexpr bool kAbsorbs = requires(State s, V x) { M::absorbs(s, x); };
+  static constexpr bool kWeighs = requires(V x) { M::weighable(x, x); };
+
+  // For the right half of each 2 x kHalf positions, the left half's last; else the second operand.
+  template <int kHalf>
+  struct LeftTotal {
+    constexpr int operator()(int lane) const {
+      const int position = lane / kInner;
+      return position & kHalf ? ((position & -kHalf) - 1) * kInner + lane % kInner : kWidth + lane;
+    }
+  };
+
+  template <int kPosition>
+  struct Repeat {
+    constexpr int operator()(int lane) const { return kPosition * kInner + lane % kInner; }
+  };
+
+  struct Delay {
+    constexpr int operator()(int lane) const {
+      return lane < kInner ? kWidth + lane : lane - kInner;
+    }
+  };
+
+  // The lines' states at one position, in every position.
+  template <int kPosition>
+  LF_FN static State repeat(State s) {
+    return shuffle_states<M, Repeat<kPosition>>(s, s);
+  }
+  LF_FN static State repeat(State s, int position) {
+    return permute_fields(s, lane_numbers<I>() % kInner + position * kInner);
+  }
+
+  // Each position's state moved to the next, and `first` in the first.
+  LF_FN static State delayed(State s, State first) { return shuffle_states<M, Delay>(s, first); }
+
+  template <int kHalf = 1>
+  LF_FN static State scan(State s) {
+    if constexpr (kHalf == kPositions) {
+      return s;
+    } else {
+      return scan<2 * kHalf>(M::combine(shuffle_states<M, LeftTotal<kHalf>>(s, M::identity()), s));
+    }
+  }
+
+  // For a state that nothing will be put in front of.
+  LF_FN static State settled(State s) {
+    if constexpr (requires { M::settled(s); }) {
+      return M::settled(s);
+    } else if constexpr ((M::kLaws & kSegmented) != 0) {
+      return {LaneScan<typename M::Inner, kInner>::settled(s.inner), s.headed};
+    } else {
+      return s;
+    }
+  }
+
+  LF_FN static bool can_regroup(Step item) {
+    if constexpr ((M::kLaws & kSegmented) != 0) {
+      return LaneScan<typename M::Inner, kInner>::can_regroup(item);
+    } else if constexpr ((M::kLaws & kSerial) != 0 && !kWeighs) {
+      return all_lanes(M::template regroupable<kWidth>(item));
+    } else {
+      return true;
+    }
+  }
+
+  // Continues `running`, which every position holds, over one vector.
+  LF_FN static State advance(State& running, Step item) {
+    if constexpr ((M::kLaws & kSegmented) != 0) {
+      // Shortcuts are worth a branch that segments make hard to predict.
+      using Plain = LaneScan<typename M::Inner, kInner>;
+      if constexpr (Plain::kAbsorbs || Plain::kWeighs) {
+        if (all_lanes(item.head == 0)) return {Plain::advance(running.inner, item), running.headed};
+      }
+    }
+    if constexpr (kAbsorbs) {
+      if (all_lanes(M::absorbs(running, item.x))) return running;
+    }
+    if constexpr (kWeighs) {
+      // A line's first element is its first reference.
+      const V x = item.x;
+      const V reference = running.sum == 0 ? shuffle<Every<0, 0>, kWidth>(x, x) : running.reference;
+      if (all_lanes(M::weighable(x, reference))) {
+        item.x = M::weight(x, reference);
+        running.reference = reference;
+        return {reference, LaneScan<Sum<V, I>, 1>::advance(running.sum, item)};
+      }
+    }
+    const State each = Stepper<M>::lift(item);
+    if (!can_regroup(item)) [[unlikely]] {
+      State result{};
+#pragma GCC unroll 1
+      for (int lane = 0; lane < kWidth; ++lane) {
+        running = settled(M::combine(running, repeat(each, lane)));
+        result = choose(lane_numbers<I>() == lane, running, result);
+      }
+      return result;
+    }
+    const State inner = scan(each);
+    const State result = settled(M::combine(running, inner));
+    running = settled(M::combine(running, repeat<kPositions - 1>(inner)));
+    return result;
+  }
+};
+
+}  // namespace lanefold::cpu::LF_ISA

@@ -1,0 +1,214 @@
+// One thread's passage along its run of a staged tile.
+#pragma once
+
+#include "kernels/collectives.h"
+#include "kernels/segments.h"
+#include "kernels/stage.h"
+
+namespace lanefold {
+
+// A result takes the place of an input where the planner found that it can: each thread then
+// overwrites only what it has read.
+template <class C>
+struct Stages {
+  using M = typename C::Monoid;
+  using SecondSlot =
+      Either<(M::kLaws & kIndexed) != 0, typename C::Index, typename C::Second::Type>;
+  using None = Port<u8, kOffsets, kAbsent, 1>;
+  using Input = Stage<C, typename C::Input>;
+  using Gain = Stage<C, typename C::Gain>;
+  using OwnFirst = Stage<C, Either<C::kFirstInPlace, None, typename C::First>>;
+  using OwnSecond = Stage<C, Either<C::kSecondInPlace, None, typename C::Second>, SecondSlot>;
+  using First = Either<C::kFirstInPlace, Input, OwnFirst>;
+  using Second = Either<C::kSecondInPlace, Gain, OwnSecond>;
+
+  typename Input::Shared input;
+  typename Gain::Shared gain;
+  typename Stage<C, typename C::Weight>::Shared weight;
+  typename Stage<C, typename C::Flags>::Shared flags;
+  typename OwnFirst::Shared own_first;
+  typename OwnSecond::Shared own_second;
+
+  static LF_FN LF_SHARED typename First::Shared& first(LF_SHARED Stages& s) {
+    using Pointer = LF_SHARED typename First::Shared*;
+    return C::kFirstInPlace ? *reinterpret_cast<Pointer>(&s.input)
+                            : *reinterpret_cast<Pointer>(&s.own_first);
+  }
+  static LF_FN LF_SHARED typename Second::Shared& second(LF_SHARED Stages& s) {
+    using Pointer = LF_SHARED typename Second::Shared*;
+    return C::kSecondInPlace ? *reinterpret_cast<Pointer>(&s.gain)
+                             : *reinterpret_cast<Pointer>(&s.own_second);
+  }
+
+  static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
+                         LF_SHARED Stages& s, u32 tid) {
+    Loader<C, typename C::Input>::load(args, tile, buffers.input, s.input, tid);
+    Loader<C, typename C::Gain>::load(args, tile, buffers.gain, s.gain, tid);
+    Loader<C, typename C::Weight>::load(args, tile, buffers.weight, s.weight, tid);
+    Loader<C, typename C::Flags>::load(args, tile, buffers.flags, s.flags, tid);
+  }
+
+  static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
+                          LF_SHARED Stages& s, u32 tid) {
+    Mover<C, typename C::First, First>::store(args, tile, buffers.first, first(s), tid);
+    Mover<C, typename C::Second, Second>::store(args, tile, buffers.second, second(s), tid);
+  }
+};
+
+// Where a run lies among the segments that offsets give. See `Segments::heads`.
+template <class Index>
+struct Borders {
+  Index segment;
+  u64 heads;
+};
+
+template <class C>
+struct ScanRun {
+  using M = typename C::Monoid;
+  using Value = typename M::Value;
+  using State = typename M::State;
+  using Index = typename C::Index;
+  using Step = Item<Value, Index>;
+  using Shown = decltype(M::finish(State{}, Finish<Value>{}));
+  LF_CONST bool kByOffsets = C::Offsets::kPresent;
+  LF_CONST bool kSeedsSegments = kByOffsets && C::Seed::kPresent;
+  // A reduction by offsets is a scan that shows only the ends of its segments.
+  LF_CONST bool kReduces = C::First::kAccess == kEnds || C::Second::kAccess == kEnds;
+  LF_CONST bool kDelivers = kReduces || C::State::kPresent;
+
+  Tile<C> tile;
+  Seat seat;
+  Borders<Index> borders;
+
+  static LF_FN Index line(ScanRun run) { return run.tile.line + static_cast<Index>(run.seat.line); }
+  static LF_FN Index position(ScanRun run) {
+    return run.tile.position + static_cast<Index>(run.seat.first);
+  }
+
+  static LF_FN Borders<Index> find_borders(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                           Index position) {
+    if (!kByOffsets) return {0, 0};
+    const Index segment =
+        Segments<C>::bisect(args, buffers.offsets, 0, Segments<C>::count(args), position);
+    return {segment, Segments<C>::heads(args, buffers.offsets, segment, position)};
+  }
+
+  template <class P, class Element, class X>
+  static LF_FN Array<X, C::kBatch> read(LF_CONSTANT Args<C>& args, ScanRun run, int k,
+                                        LF_GLOBAL const typename P::Type* from,
+                                        LF_SHARED const typename Stage<C, P>::Shared& stage) {
+    return Reader<C, P>::template read<Element, X>(args, run.tile, run.seat, k, from, stage);
+  }
+
+  static LF_FN Array<Step, C::kBatch> items(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                            LF_SHARED const Stages<C>& s, ScanRun run, int k) {
+    using Element = typename C::Element;
+    const auto x = read<typename C::Input, Element, Value>(args, run, k, buffers.input, s.input);
+    const auto gain = read<typename C::Gain, Element, Value>(args, run, k, buffers.gain, s.gain);
+    const auto weight =
+        read<typename C::Weight, Element, Value>(args, run, k, buffers.weight, s.weight);
+    const auto flag = read<typename C::Flags, boolean, Index>(args, run, k, buffers.flags, s.flags);
+    const u32 heads = static_cast<u32>(run.borders.heads >> k);
+    constexpr bool kMasks = (M::kLaws & kMasked) != 0 && C::Flags::kPresent;
+
+    Array<Step, C::kBatch> items;
+    LF_UNROLL
+    for (int b = 0; b < C::kBatch; ++b) {
+      const Index at = position(run) + k + b;
+      items.at[b] = {
+          x.at[b],
+          at,
+          gain.at[b],
+          choose(at + 1 < static_cast<Index>(args.geometry.length), weight.at[b], Value{}),
+          unless_ignored(kMasks ? flag.at[b] : 1, x.at[b], C::kIgnoresNan),
+          kByOffsets ? static_cast<Index>(heads >> b & 1) : flag.at[b],
+          Ends<C>::how(args).parameter};
+    }
+    return items;
+  }
+
+  // Follows the segment's number past a head, and puts its seed in the head's place.
+  static LF_FN void cross_border(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                 LF_THREAD ScanRun& run, LF_THREAD State& state,
+                                 LF_THREAD Step& item, int k) {
+    if (!kByOffsets || !(kSeedsSegments || kDelivers)) return;
+    if (item.head == 0 || k >= run.seat.count) return;
+    LF_THREAD Index& segment = run.borders.segment;
+    segment = Segments<C>::seek(args, buffers.offsets, segment, item.position);
+    if (!kSeedsSegments) return;
+    state = headed(Ends<C>::seed(buffers, args, line(run), Segments<C>::number(args, segment)));
+    item.head = 0;
+  }
+
+  // A state as the first of a segment.
+  static LF_FN State headed(State state) {
+    Step head{};
+    head.head = 1;
+    return M::combine(Display<M>::before(M::identity(), head), state);
+  }
+
+  // Garbage past the end of a line can only flow further past the end.
+  static LF_FN State total(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                           LF_SHARED const Stages<C>& stages, ScanRun run) {
+    State state = M::identity();
+    LF_NO_UNROLL
+    for (int k = 0; k < C::kItems; k += C::kBatch) {
+      Array<Step, C::kBatch> batch = items(buffers, args, stages, run, k);
+      LF_UNROLL
+      for (int b = 0; b < C::kBatch; ++b) {
+        if (kSeedsSegments) cross_border(buffers, args, run, state, batch.at[b], k + b);
+        state = Stepper<M>::append(state, batch.at[b]);
+      }
+    }
+    return state;
+  }
+
+  template <class Left>
+  static LF_FN void replay(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                           LF_SHARED Stages<C>& stages, ScanRun run, Left left) {
+    const Index length = static_cast<Index>(args.geometry.length);
+    State state = Left::start(left);
+    State shown = Left::apply(left, state);
+    LF_NO_UNROLL
+    for (int k = 0; k < C::kItems; k += C::kBatch) {
+      Array<Step, C::kBatch> batch = items(buffers, args, stages, run, k);
+      Array<typename Shown::First, C::kBatch> first;
+      Array<typename Shown::Second, C::kBatch> second;
+      LF_UNROLL
+      for (int b = 0; b < C::kBatch; ++b) {
+        Step item = batch.at[b];
+        cross_border(buffers, args, run, state, item, k + b);
+        const State before = choose(kSeedsSegments && batch.at[b].head != 0, state, shown);
+        state = Stepper<M>::append(state, item);
+        shown = Left::apply(left, state);
+
+        const Shown results = Display<M>::results(
+            choose(C::kExclusive, Display<M>::before(before, item), shown), item);
+        first.at[b] = results.first;
+        second.at[b] = reported(results.second, length);
+
+        const bool ends =
+            kByOffsets ? (run.borders.heads >> (k + b + 1) & 1) != 0 : item.position + 1 == length;
+        if (kDelivers && ends && k + b < run.seat.count) {
+          const Index segment = kByOffsets ? Segments<C>::number(args, run.borders.segment) : 0;
+          Ends<C>::deliver(buffers, args, line(run), segment, Array<State, 1>{{shown}});
+        }
+      }
+      using S = Stages<C>;
+      Strand<C, typename C::First, typename S::First>::write(args, run.tile, run.seat, k, first,
+                                                             buffers.first, S::first(stages));
+      Strand<C, typename C::Second, typename S::Second, typename S::SecondSlot>::write(
+          args, run.tile, run.seat, k, second, buffers.second, S::second(stages));
+    }
+  }
+
+  template <class X>
+  static LF_FN X reported(X second, Index /*length*/) {
+    return second;
+  }
+  static LF_FN Index reported(Index second, Index length) {
+    return C::kReverse && (M::kLaws & kIndexed) != 0 ? mirrored(second, length) : second;
+  }
+};
+
+}  // namespace lanefold

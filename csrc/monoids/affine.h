@@ -1,0 +1,139 @@
+// Linear recurrences, h -> gain h + x from h = 0, as the composition of affine maps. A number N is
+// real or a `Pair`.
+#pragma once
+
+#include "monoids/complex.h"
+
+namespace lanefold {
+
+template <class V>
+LF_FN V times_plus(V a, V b, V c) {
+  return multiply_add(a, b, c);
+}
+template <class V>
+LF_FN Pair<V> times_plus(Pair<V> a, Pair<V> b, Pair<V> c) {
+  return {multiply_add(a.x, b.x, multiply_add(-a.y, b.y, c.x)),
+          multiply_add(a.x, b.y, multiply_add(a.y, b.x, c.y))};
+}
+
+template <class V>
+LF_FN V times(V a, V b) {
+  return a * b;
+}
+template <class V>
+LF_FN Pair<V> times(Pair<V> a, Pair<V> b) {
+  return {multiply_add(a.x, b.x, -(a.y * b.y)), multiply_add(a.x, b.y, a.y * b.x)};
+}
+
+template <class V>
+LF_FN Pair<V> operator+(Pair<V> a, Pair<V> b) {
+  return {a.x + b.x, a.y + b.y};
+}
+
+template <class V>
+LF_FN auto is_zero(V x) -> decltype(x == x) {
+  return x == V{};
+}
+template <class V>
+LF_FN auto is_zero(Pair<V> z) -> decltype(z.x == z.x) {
+  return z.x == V{} && z.y == V{};
+}
+
+template <class V>
+LF_FN V conjugate(V x) {
+  return x;
+}
+template <class V>
+LF_FN Pair<V> conjugate(Pair<V> z) {
+  return {z.x, -z.y};
+}
+
+// Ways to hold a product of gains, and to apply it.
+template <class N, class I>
+struct PlainGain {
+  using State = N;
+  LF_CONST int kLaws = kSerial;
+  static LF_FN N lift(N gain) { return gain; }
+  static LF_FN N combine(N a, N b) { return times(a, b); }
+  static LF_FN N apply(N gain, N h, N bias) { return times_plus(gain, h, bias); }
+};
+
+template <class V, class I>
+struct ScaledGain {
+  using Product = ScaledProduct<V, I, false>;
+  using State = typename Product::State;
+  LF_CONST int kLaws = kScaled;
+  static LF_FN State lift(V gain) { return Product::lift(gain, I{}); }
+  static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
+  static LF_FN V apply(State gain, V h, V bias) {
+    const auto start = Product::lift(h, I{});
+    return scaled(gain.fraction * start.fraction, gain.exponent + start.exponent) + bias;
+  }
+};
+template <class V, class I>
+struct ScaledGain<Pair<V>, I> {
+  using Product = ComplexProduct<V, I, V>;
+  using State = typename Product::State;
+  LF_CONST int kLaws = kScaled;
+  static LF_FN State lift(Pair<V> gain) { return Product::lift(gain, I{}); }
+  static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
+  static LF_FN Pair<V> apply(State gain, Pair<V> h, Pair<V> bias) {
+    return Product::finish(combine(lift(h), gain), Finish<Pair<V>>{}).first + bias;
+  }
+};
+
+// With `kIsAdjoint` this is a recurrence's backward pass. It carries u = conj(gain) g, where
+// g = u + x is the gradient of h, and so needs no gain but the one at its own position.
+template <class N, class I, class Gain, bool kIsAdjoint>
+struct Affine {
+  using Value = N;
+  using Index = I;
+  struct State {
+    typename Gain::State gain;
+    N bias;
+  };
+  LF_CONST int kLaws = Gain::kLaws | kGated | (kIsAdjoint ? kAdjoint : 0);
+
+  static LF_FN State identity() { return {Gain::lift(number(1, N{})), N{}}; }
+  static LF_FN State combine(State a, State b) {
+    return {Gain::combine(a.gain, b.gain), Gain::apply(b.gain, a.bias, b.bias)};
+  }
+  static LF_FN Results<N> finish(State s, Finish<N> /*how*/) { return {s.bias, s.bias}; }
+
+  static LF_FN State settled(State s) { return {identity().gain, s.bias}; }
+  template <int kCount>
+  static LF_FN auto regroupable(Item<N, I> item) -> decltype(I{} == I{}) {
+    return is_zero(item.gain) || multiplies_safely<kCount * Parts<N>::kCount>(binade(item.gain));
+  }
+};
+
+// Appending one element is the serial loop's own step.
+template <class N, class I, class Gain, bool kIsAdjoint>
+struct Stepper<Affine<N, I, Gain, kIsAdjoint>> {
+  using State = typename Affine<N, I, Gain, kIsAdjoint>::State;
+
+  static LF_FN State lift(Item<N, I> item) {
+    if (!kIsAdjoint) return {Gain::lift(item.gain), item.x};
+    const N gain = conjugate(item.gain);
+    return {Gain::lift(gain), choose(item.head != 0, N{}, times(gain, item.x))};
+  }
+  static LF_FN State append(State s, Item<N, I> item) {
+    const State next = lift(item);
+    if (kIsAdjoint) item.gain = conjugate(item.gain);
+    return {Gain::combine(s.gain, next.gain), times_plus(item.gain, s.bias, next.bias)};
+  }
+};
+
+// The gradients of x and of the gain. The weight is the h that the gain multiplied.
+template <class N, class I, class Gain>
+struct Display<Affine<N, I, Gain, true>> {
+  using State = typename Affine<N, I, Gain, true>::State;
+
+  static LF_FN State before(State s, Item<N, I> /*item*/) { return s; }
+  static LF_FN Results<N> results(State s, Item<N, I> item) {
+    const N gradient = s.bias + item.x;
+    return {gradient, choose(item.head != 0, N{}, times(gradient, conjugate(item.weight)))};
+  }
+};
+
+}  // namespace lanefold

@@ -1,0 +1,182 @@
+#include "ops/binding.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/view_as_real.h>
+
+#include "ops/devices.h"
+
+namespace lanefold::ops {
+namespace {
+
+using at::Tensor;
+
+at::ScalarType element_of(const Call& call) {
+  // A gain such as 0.99 must not be rounded to 16 bits.
+  const Tensor* gain = call.request.gain;
+  if (gain != nullptr && gain->scalar_type() != call.element) return at::toOpMathType(call.element);
+  // Sums and products wrap, so casting the result equals casting every element.
+  const at::ScalarType input = call.request.input.scalar_type();
+  const bool wraps = at::isIntegralType(input, true) && at::isIntegralType(call.element, false);
+  return wraps ? input : call.element;
+}
+
+void set_options(plan::Problem& problem, const Call& call) {
+  const Request& request = call.request;
+  problem.root = call.op.root;
+  problem.counts = call.op.divisor != Divisor::kNone && request.selects();
+  problem.reverse = request.options.reverse;
+  problem.exclusive = request.options.exclusive || call.fold == plan::Fold::kAdjoint;
+  problem.ignores_nan = request.options.ignore_nan && at::isFloatingType(call.element);
+  problem.segments = call.segments;
+
+  const double correction = call.op.divisor == Divisor::kFreedom ? request.correction : 0;
+  if (call.fold == plan::Fold::kNormP) {
+    problem.parameter = request.order;
+  } else if (problem.counts) {
+    problem.parameter = correction;
+  } else if (call.op.divisor != Divisor::kNone) {
+    problem.parameter = std::max(static_cast<double>(call.length) - correction, 0.0);
+  }
+}
+
+// Turns a complex problem into a real one: of both parts if the input has them, else of the first.
+void fold_parts(plan::Problem& problem) {
+  plan::Dim parts{2, {}};
+  for (const Operand operand : plan::kAllOperands) {
+    const plan::Dtype part = plan::part_of(problem.dtype[operand]);
+    if (std::exchange(problem.dtype[operand], part) == part) continue;
+    parts.stride[operand] = problem.has(operand) ? 1 : 0;
+    problem.segment_stride[operand] *= 2;
+    for (plan::Dims* dims : {&problem.kept, &problem.axis}) {
+      for (plan::Dim& dim : *dims) dim.stride[operand] *= 2;
+    }
+  }
+  if (parts.stride[kInput] != 0) problem.add_dim(parts, false);
+  problem.element = plan::part_of(problem.element);
+}
+
+// The stride of x along a dim of the shape that it broadcasts to, counted from the end.
+int64_t stride_from_end(const Tensor& x, int64_t dim) {
+  return dim >= x.dim() || x.sizes()[x.dim() - 1 - dim] == 1 ? 0 : x.strides()[x.dim() - 1 - dim];
+}
+
+class Binding {
+ public:
+  Binding(const Call& call, const Tensors& results)
+      : call_(call), element_(element_of(call)), problem_{call.fold, dtype_of(element_)} {
+    const Request& request = call.request;
+    set_options(problem_, call);
+    const int first = call.op.returns == Returns::kSecond ? kSecond : kFirst;
+    for (size_t k = 0; k < results.size(); ++k) {
+      bind(k < call.dtypes.size() ? static_cast<Operand>(first + k) : kState, results[k]);
+    }
+    // Inputs come second, as asking to write moves a tensor that was copied lazily. No kernel reads
+    // a real number as a complex one.
+    const bool complex = at::isComplexType(element_);
+    const bool has_parts = request.gain != nullptr || request.initial != nullptr;
+    bind(kInput, complex && has_parts && !request.input.is_complex()
+                     ? keep(request.input.to(element_))
+                     : request.input);
+    if (request.gain != nullptr) bind_gain(*request.gain);
+    if (request.weight != nullptr) bind(kWeight, *request.weight);
+    if (request.flags != nullptr) bind(kFlags, *request.flags);
+    if (request.options.ignore_nan && request.input.is_floating_point() && !problem_.ignores_nan) {
+      // No kernel would see the NaN once it is cast.
+      const Tensor numbers = request.input.eq(request.input);
+      bind(kFlags, keep(request.flags != nullptr ? numbers.logical_and(*request.flags) : numbers));
+    }
+    if (request.initial != nullptr) bind_seed(*request.initial);
+    if (request.offsets != nullptr) bind(kOffsets, keep(request.offsets->contiguous()));
+    type_absent_operands();
+    add_dims();
+  }
+
+  void run() {
+    const bool adds = call_.fold == plan::Fold::kTotal || call_.fold == plan::Fold::kCumsum;
+    const bool real_input = !tensors_[kInput]->is_complex();
+    const bool by_parts = at::isComplexType(element_) && (adds || real_input);
+    if (by_parts) fold_parts(problem_);
+    problem_.simplify();
+    run_on(call_.request.input.device(), problem_);
+    for (const Operand result : {kFirst, kState}) {
+      if (by_parts && real_input && problem_.has(result)) {
+        at::view_as_real(*tensors_[result]).select(-1, 1).zero_();
+      }
+    }
+  }
+
+ private:
+  const Tensor& keep(Tensor x) { return kept_.emplace_back(std::move(x)); }
+
+  void bind(Operand operand, const Tensor& x) {
+    tensors_[operand] = &x;
+    problem_.dtype[operand] = dtype_of(x.scalar_type());
+    problem_.data[operand] = static_cast<std::byte*>(
+        is_result(operand) ? x.mutable_data_ptr() : const_cast<void*>(x.const_data_ptr()));
+    problem_.tensor[operand] = &x;
+  }
+
+  // A number travels in a GPU kernel's arguments. One that its type cannot hold is an error.
+  void bind_number(Operand operand, const Tensor& x, at::ScalarType type) {
+    bind(operand, keep(at::scalar_tensor(x.item(), type)));
+    problem_.tensor[operand] = nullptr;
+  }
+
+  void bind_gain(const Tensor& gain) {
+    if (is_number(gain)) return bind_number(kGain, gain, element_);
+    bind(kGain, at::isComplexType(element_) && !gain.is_complex() ? keep(gain.to(element_)) : gain);
+  }
+
+  void bind_seed(const Tensor& initial) {
+    const at::ScalarType type = call_.accumulator(runs_on_host(call_.request.input.device()));
+    if (is_number(initial)) return bind_number(kSeed, initial, type);
+    bind(kSeed, initial.scalar_type() == call_.element ? initial : keep(initial.to(type)));
+  }
+
+  // A kernel's source names every operand, so each needs a type that its code compiles with.
+  void type_absent_operands() {
+    for (const Operand operand : plan::kAllOperands) {
+      if (problem_.has(operand)) continue;
+      const Operand like = operand != kFirst && is_result(operand) ? kFirst : kInput;
+      problem_.dtype[operand] = operand == kFlags     ? plan::Dtype::kBool
+                                : operand == kOffsets ? plan::Dtype::kLong
+                                                      : problem_.dtype[like];
+    }
+  }
+
+  void add_dims() {
+    const at::IntArrayRef sizes = call_.request.input.sizes();
+    int64_t end_dims = 0;
+    for (size_t d = 0; d < sizes.size(); ++d) end_dims += call_.has_end_dim(d) ? 1 : 0;
+    for (int64_t d = 0; d < std::ssize(sizes); ++d) {
+      const bool has_end = call_.has_end_dim(d);
+      end_dims -= has_end ? 1 : 0;
+      if (sizes[d] == 1 && call_.segments == 0) continue;
+      plan::Dim dim{sizes[d], {}};
+      for (int index = 0; index < kOffsets; ++index) {
+        const Tensor* x = tensors_[index];
+        if (x == nullptr) continue;
+        if (problem_.follows_axis(static_cast<Operand>(index))) {
+          dim.stride[index] = stride_from_end(*x, std::ssize(sizes) - 1 - d);
+        } else if (has_end) {
+          (call_.folded[d] ? problem_.segment_stride : dim.stride)[index] =
+              stride_from_end(*x, end_dims);
+        }
+      }
+      problem_.add_dim(dim, call_.folded[d]);
+    }
+  }
+
+  const Call& call_;
+  at::ScalarType element_;
+  plan::Problem problem_;
+  plan::PerOperand<const Tensor*> tensors_{};
+  c10::SmallVector<Tensor, kOperands> kept_;  // which never grows, and so never moves
+};
+
+}  // namespace
+
+void fold(const Call& call, const Tensors& results) { Binding(call, results).run(); }
+
+}  // namespace lanefold::ops

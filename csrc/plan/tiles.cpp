@@ -1,0 +1,244 @@
+#include "plan/tiles.h"
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "plan/access.h"
+#include "plan/arithmetic.h"
+#include "plan/launch.h"
+
+namespace lanefold::plan {
+namespace {
+
+// Run lengths: for a dense image, and in units of a pack for the others. The steps are small enough
+// to waste little on any length, and few enough that kernels serve many.
+constexpr std::array kOddRuns{2, 3, 5, 7, 9, 13, 17, 25, 33, 45, 63};
+constexpr std::array kEvenRuns{1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
+// A run's heads, and the one after it, are the bits of a word.
+constexpr int kLongestRun = 64;
+// A reduction pays for a `combine` with each batch. A scan holds several values for each element.
+constexpr int kScanBatch = 12;
+constexpr int kReduceBatch = 33;
+constexpr int kSharedBytesPerMultiprocessor = 220 << 10;
+
+class Tiler {
+ public:
+  Tiler(KernelSpec& spec, const Problem& problem, const Device& device)
+      : spec_(spec),
+        problem_(problem),
+        device_(device),
+        monoid_(spec.monoid()),
+        length_(problem.length()),
+        inner_(problem.inner()),
+        budget_(i64{device.grouping.staged_bytes} * spec.threads) {}
+
+  void shape() {
+    choose_image();
+    for (const Operand operand : kAllOperands) choose_staging(operand);
+    choose_run();
+    choose_rounds();
+    spec_.staged_lines = staged_lines();
+    for (const Operand operand : kAllOperands) {
+      if (is_staged(operand)) choose_packs(operand);
+    }
+    choose_residents();
+  }
+
+ private:
+  int size(Operand operand) const { return size_of(problem_.dtype[operand]); }
+  bool is_staged(Operand operand) const {
+    const Access access = spec_.access[operand];
+    return access == kAlong || access == kAcross || access == kFlat;
+  }
+  bool is_in_place(Operand operand) const {
+    return operand == kFirst ? spec_.first_in_place : operand == kSecond && spec_.second_in_place;
+  }
+
+  // What an operand's element takes of shared memory.
+  int slot_bytes(Operand operand) const {
+    if (!is_staged(operand) || is_in_place(operand)) return 0;
+    return operand == kSecond && (monoid_.laws & kIndexed) ? monoid_.index_bytes : size(operand);
+  }
+
+  // Rows may yet prove too ragged to be padded.
+  void choose_image() {
+    const bool narrow = inner_ <= kNarrowInner && inner_ % kWarp != 0;
+    spec_.image = !problem_.columns ? kPaddedRows : narrow ? kDense : kWideColumns;
+    const i64 least_lines =
+        inner_ <= kNarrowInner
+            ? ceil_pow2(inner_)
+            : std::min(device_.grouping.column_bytes / size(kInput), kNarrowInner);
+    largest_team_ = static_cast<int>(spec_.threads / least_lines);
+  }
+
+  // This looks at strides and dtypes alone, as it decides how much room there is for a run.
+  void choose_staging(Operand operand) {
+    if (!problem_.has(operand) || !problem_.follows_axis(operand)) return;
+    const i64 along = problem_.axis.back().stride[operand];
+    const i64 across = problem_.kept.back().stride[operand];
+    const bool lines_adjoin = problem_.columns && (along == 0 || (across > 0 && across < along));
+    Access& access = spec_.access[operand];
+    access = lines_adjoin ? kAcross : kAlong;
+
+    const bool optional = operand == kGain || operand == kFlags;
+    const bool wide = spec_.image == kWideColumns;
+    const bool direct = wide && problem_.axis.rank() == 1;
+    if (problem_.is_number(operand)) {
+      access = kImmediate;
+    } else if (optional && along == 0 && problem_.axis.rank() == 1) {
+      access = kConstant;
+    } else if (direct &&
+               (optional ? across == 0
+                         : is_result(operand) && across == 1 && size(operand) != size(kInput))) {
+      access = kDirect;
+    }
+    spec_.transposes |= wide && access == kAlong;
+    spec_.first_in_place = is_staged(kFirst) && size(kFirst) == size(kInput);
+    spec_.second_in_place = is_staged(kSecond) && is_staged(kGain) && size(kSecond) == size(kGain);
+  }
+
+  void choose_run() {
+    int slot = 0;
+    for (const Operand operand : kAllOperands) slot += slot_bytes(operand);
+    if (spec_.image == kPaddedRows) {
+      const i64 room = std::max(device_.grouping.staged_bytes * 2 / 3 / slot, 1);
+      unit_ = std::min(full_pack(problem_, kInput), static_cast<int>(floor_pow2(room)));
+      if (length_ % unit_ != 0) {
+        spec_.image = kDense;
+        unit_ = 1;
+      }
+    }
+    const std::span<const int> runs =
+        spec_.image == kDense ? std::span<const int>(kOddRuns) : kEvenRuns;
+
+    // The longest run that fits gives the team and the number of tiles. The shortest that needs no
+    // more of either wastes least.
+    const int longest = kLongestRun - (problem_.has(kOffsets) ? 1 : 0);
+    auto run = runs.end() - 1;
+    while (run != runs.begin() && *run * unit_ > longest) --run;
+    while (run != runs.begin() && (*(run - 1) * unit_ >= length_ || !fits(*run * unit_))) --run;
+    set_run(*run * unit_);
+    const int team = spec_.team;
+    const i64 tiles = ceil_div(length_, trip_length(spec_));
+    while (run != runs.begin() && tiles * team * *(run - 1) * unit_ >= length_ &&
+           fits(*(run - 1) * unit_)) {
+      --run;
+    }
+    set_run(*run * unit_);
+  }
+
+  bool fits(int items) {
+    set_run(items);
+    return shared_bytes() <= budget_;
+  }
+
+  void set_run(int items) {
+    spec_.items = items;
+    spec_.team =
+        static_cast<int>(std::min<i64>(ceil_pow2(ceil_div(length_, items)), largest_team_));
+    spec_.batch =
+        std::min(items, std::max(spec_.kernel == Kernel::kScan ? kScanBatch : kReduceBatch, unit_));
+    while (items % spec_.batch != 0 || spec_.batch % unit_ != 0) --spec_.batch;
+    if (spec_.batch == 1) spec_.batch = items;
+    if (spec_.kernel != Kernel::kScan) return;
+    const Grouping& grouping = device_.grouping;
+    const bool few = length_ <= grouping.least_fanout * trip_length(spec_);
+    spec_.fanout =
+        std::min(std::max(few ? 1 : 2 * spec_.team, grouping.least_fanout), grouping.fanout);
+    spec_.levels = 0;
+    for (i64 reach = trip_length(spec_); reach < length_; reach *= spec_.fanout) ++spec_.levels;
+    if (spec_.levels == 0) spec_.fanout = 2;
+  }
+
+  // Short lines go several to a thread, as long as there are blocks enough. That changes no bits.
+  void choose_rounds() {
+    if (length_ > spec_.items) return;
+    const i64 blocks = i64{device_.stream_blocks} * device_.multiprocessors;
+    while (2 * spec_.rounds * spec_.items <= kLongestRun && 2 * shared_bytes() <= budget_ &&
+           problem_.lines() >= 2 * blocks * line_room(spec_)) {
+      spec_.rounds *= 2;
+    }
+  }
+
+  // A block waits for its whole tile, so the more there are the better, short of spilling.
+  void choose_residents() {
+    const int words = monoid_.state_bytes / 4;
+    const bool scans = spec_.kernel == Kernel::kScan;
+    const bool light = monoid_.value_bytes == 4 && !(monoid_.laws & kAdjoint) && !spec_.masked;
+    int sixths = words > 8 || (words > 4 && !light) ? 2 : words > (light ? 6 : 2) ? 3 : 4;
+    if (scans && words <= 2 && !spec_.segmented)
+      sixths = words == 1 && spec_.image != kDense ? 6 : 5;
+    const i64 room = std::max<i64>(kSharedBytesPerMultiprocessor / shared_bytes(), 1);
+    spec_.resident = static_cast<int>(
+        std::clamp<i64>(device_.resident_threads * sixths / 6 / spec_.threads, 1, room));
+  }
+
+  // Teams come in powers of two, so interleaved lines may leave some idle. Those need no stage.
+  int staged_lines() const {
+    const i64 room = line_room(spec_);
+    const bool one_slab = spec_.image == kDense && room < 2 * inner_;
+    return static_cast<int>(one_slab ? round_up(inner_, ceil_div(room, 8)) : room);
+  }
+
+  // An upper bound on the size of the kernel's `Shared`.
+  i64 shared_bytes() const {
+    const i64 lines = line_room(spec_);
+    i64 bytes =
+        (problem_.columns && spec_.team > 1 ? spec_.threads : kWarp / 2) * monoid_.state_bytes;
+    if (spec_.levels > 0) bytes += lines * (spec_.levels + 1) * monoid_.state_bytes;
+    for (const Operand operand : kAllOperands) {
+      const int slot = slot_bytes(operand);
+      if (slot == 0) continue;
+      const int wide = std::gcd(spec_.batch, kPackBytes / slot);
+      const int run = spec_.image == kPaddedRows ? (spec_.items / wide | 1) * wide : spec_.items;
+      bytes +=
+          i64{spec_.team} * run * (staged_lines() * slot + (spec_.transposes ? kPackBytes : 0));
+    }
+    return bytes;
+  }
+
+  // The address has a say only here.
+  void choose_packs(Operand operand) {
+    Access& access = spec_.access[operand];
+    int pack = full_pack(problem_, operand);
+    const auto halve_until_aligned = [&](const Dim& dim) {
+      while (pack > 1 && !has_aligned_packs(problem_, dim, operand, pack)) pack /= 2;
+    };
+    if (spec_.image == kPaddedRows && operand != kWeight) {
+      pack = std::gcd(pack, spec_.batch);
+      halve_until_aligned(problem_.axis.back());
+    } else if (spec_.image == kWideColumns && access == kAcross) {
+      pack = std::gcd(pack, static_cast<int>(group_lines(spec_, inner_)));
+      halve_until_aligned(problem_.kept.back());
+    } else if (spec_.image == kDense && operand != kWeight && is_dense(problem_, operand)) {
+      access = kFlat;
+      // A result that lies in an input's stage has that one's alignment there.
+      const Operand host = operand == kFirst ? kInput : kGain;
+      const bool aligned =
+          is_dense(problem_, host) && phase(problem_, host) == phase(problem_, operand);
+      if (is_in_place(operand) && !aligned) pack = 1;
+    } else {
+      pack = 1;
+    }
+    spec_.pack[operand] = static_cast<u8>(pack);
+  }
+
+  KernelSpec& spec_;
+  const Problem& problem_;
+  const Device& device_;
+  MonoidInfo monoid_;
+  i64 length_;
+  i64 inner_;
+  i64 budget_;
+  int largest_team_ = 1;
+  int unit_ = 1;  // of a run's length
+};
+
+}  // namespace
+
+void shape_tile(KernelSpec& spec, const Problem& problem, const Device& device) {
+  Tiler(spec, problem, device).shape();
+}
+
+}  // namespace lanefold::plan
