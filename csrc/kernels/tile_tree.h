@@ -47,6 +47,7 @@ struct TileTree {
 
   // Scratch has the ticket counter, then each group's families of siblings, level after level. Many
   // blocks poll the same few, so a family is laid out for a warp to read in the fewest sectors.
+  // Passes that do not poll touch fewer with each node in one piece.
   LF_CONST u32 kWordPitch = Tile<C>::kLines * C::kFanout;
   static LF_FN LF_GLOBAL u64* node_at(Line line, int level, u32 node) {
     u32 families = 0;
@@ -57,8 +58,11 @@ struct TileTree {
       families += ancestor(line.tiles - 1, k + 1) + 1;
     }
     const i64 family = i64{line.group} * families + before + node / C::kFanout;
-    const u32 place =
-        (node % kEach * Tile<C>::kLines + line.line) * kLanes + node % C::kFanout / kEach;
+    const u32 child = node % C::kFanout;
+    const bool polled = C::kSchedule == kSinglePass || C::kSchedule == kStream;
+    const u32 place = polled
+                          ? (child % kEach * Tile<C>::kLines + line.line) * kLanes + child / kEach
+                          : child * Tile<C>::kLines + line.line;
     return line.scratch + kTicketWords + family * (kWords * kWordPitch) + place;
   }
 

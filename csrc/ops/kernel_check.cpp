@@ -95,8 +95,12 @@ void bind(plan::Problem& problem, Operand operand, const at::Tensor& tensor) {
 
 void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem, c10::Device device,
                    const std::function<void(const plan::Problem&)>& solve) {
-  for (const bool with_nan : {false, true}) {
-    if (with_nan && !(is_floating(problem.dtype[kInput]) && is_floating(problem.element))) break;
+  const bool has_nan = is_floating(problem.dtype[kInput]) && is_floating(problem.element);
+  const bool indexed = (plan::main_kernel(specs).monoid().laws & kIndexed) != 0;
+  // A second round has NaN, or else an extreme that is tied many times.
+  for (const bool second : {false, true}) {
+    if (second && !has_nan && !indexed) break;
+    const bool with_nan = second && has_nan;
     plan::Problem on_device = plan::make_probe(specs, problem);
     plan::Problem on_host = on_device;
 
@@ -111,6 +115,9 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
       if (!is_result(operand)) {
         std::vector<double> values =
             make_values(on_host, operand, host[operand].numel() / plan::size_of(dtype));
+        if (operand == kInput && second && !has_nan) {
+          for (double& value : values) value = std::clamp(value, -3.0, 3.0);
+        }
         if (operand == kInput && with_nan) {
           // Both parts of a complex number, as groupings differ in when one spreads to the other.
           for (const size_t k : {values.size() / 3, values.size() * 3 / 4})

@@ -137,7 +137,7 @@ class Planner {
     spec_.team = clamp_pow2(ceil_div(packs, most_items), least_team, spec_.threads);
     const MonoidInfo monoid = spec_.monoid();
     if (monoid.state_bytes > 8 || (monoid.laws & (kScaled | kSerial))) {
-      const int line_team = std::min(spec_.team, kCacheLineBytes / kPackBytes * full / pack);
+      const int line_team = std::min(spec_.team, 2 * kCacheLineBytes / kPackBytes * full / pack);
       spec_.team = clamp_pow2(ceil_div(packs, most_items * grouping_.costly_trips), line_team,
                               spec_.threads);
     }

@@ -100,9 +100,13 @@ class Tiler {
 
   void choose_run() {
     int slot = 0;
-    for (const Operand operand : kAllOperands) slot += slot_bytes(operand);
+    int padding = 0;  // at most, for a run of one pack of the input
+    for (const Operand operand : kAllOperands) {
+      slot += slot_bytes(operand);
+      if (slot_bytes(operand) > size(kInput)) padding += kPackBytes;
+    }
     if (spec_.image == kPaddedRows) {
-      const i64 room = std::max(device_.grouping.staged_bytes * 2 / 3 / slot, 1);
+      const i64 room = std::max((device_.grouping.staged_bytes - padding) / slot, 1);
       unit_ = std::min(full_pack(problem_, kInput), static_cast<int>(floor_pow2(room)));
       if (length_ % unit_ != 0) {
         spec_.image = kDense;
@@ -169,6 +173,10 @@ class Tiler {
     int sixths = words > 8 || (words > 4 && !light) ? 2 : words > (light ? 6 : 2) ? 3 : 4;
     if (scans && words <= 2 && !spec_.segmented)
       sixths = words == 1 && spec_.image != kDense ? 6 : 5;
+    const bool long_indexed =
+        (monoid_.laws & kIndexed) && (spec_.wide_index || spec_.items > kReduceBatch);
+    if (scans && (long_indexed || (spec_.segmented && (monoid_.laws & kGated))))
+      sixths = std::max(sixths - 1, 2);
     const i64 room = std::max<i64>(kSharedBytesPerMultiprocessor / shared_bytes(), 1);
     spec_.resident = static_cast<int>(
         std::clamp<i64>(device_.resident_threads * sixths / 6 / spec_.threads, 1, room));

@@ -38,8 +38,10 @@ class Gpu:
         native.divert(self.runtime)
 
     def run_source(self, source, name, blocks, threads, tensors):
-        """Runs a kernel of (input, first, second, state, int) on up to four dense tensors."""
-        buffers = native.Buffers(*((t.data_ptr(), t.nbytes, t.data_ptr()) for t in tensors))
+        """Runs a kernel of (input, first, second, scratch, int) on up to four dense tensors."""
+        buffers = native.Buffers()
+        for slot, t in zip((0, 1, 2, -1), tensors, strict=False):
+            buffers[slot] = (t.data_ptr(), t.nbytes, t.data_ptr())
         native.check(
             native.harness().emulator_run_source(
                 self.runtime, source.encode(), name.encode(), blocks, threads, buffers

@@ -89,12 +89,12 @@ EMULATOR_UNWATCHED void emulator_call(void (*kernel)(Buffers, Args), void** para
   kernel(*static_cast<Buffers*>(parameters[0]), *static_cast<Args*>(parameters[1]));
 }
 
-// A test's own kernel takes the first buffers one by one.
+// A test's own kernel takes the first three buffers, and scratch.
 template <class A, class B, class C, class D>
 EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, int), void** parameters) {
   void* const* buffers = static_cast<void* const*>(parameters[0]);
   kernel(static_cast<A>(buffers[0]), static_cast<B>(buffers[1]), static_cast<C>(buffers[2]),
-         static_cast<D>(buffers[3]), 0);
+         static_cast<D>(buffers[9]), 0);
 }
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
