@@ -110,6 +110,7 @@ class Binding {
   const Tensor& keep(Tensor x) { return kept_.emplace_back(std::move(x)); }
 
   void bind(Operand operand, const Tensor& x) {
+    if (operand != kOffsets && tensors_[operand] == nullptr) strided_.push_back(operand);
     tensors_[operand] = &x;
     problem_.dtype[operand] = dtype_of(x.scalar_type());
     problem_.data[operand] = static_cast<std::byte*>(
@@ -154,13 +155,12 @@ class Binding {
       end_dims -= has_end ? 1 : 0;
       if (sizes[d] == 1 && call_.segments == 0) continue;
       plan::Dim dim{sizes[d], {}};
-      for (int index = 0; index < kOffsets; ++index) {
-        const Tensor* x = tensors_[index];
-        if (x == nullptr) continue;
-        if (problem_.follows_axis(static_cast<Operand>(index))) {
-          dim.stride[index] = stride_from_end(*x, std::ssize(sizes) - 1 - d);
+      for (const Operand operand : strided_) {
+        const Tensor* x = tensors_[operand];
+        if (problem_.follows_axis(operand)) {
+          dim.stride[operand] = stride_from_end(*x, std::ssize(sizes) - 1 - d);
         } else if (has_end) {
-          (call_.folded[d] ? problem_.segment_stride : dim.stride)[index] =
+          (call_.folded[d] ? problem_.segment_stride : dim.stride)[operand] =
               stride_from_end(*x, end_dims);
         }
       }
@@ -172,6 +172,7 @@ class Binding {
   at::ScalarType element_;
   plan::Problem problem_;
   plan::PerOperand<const Tensor*> tensors_{};
+  c10::SmallVector<Operand, kOperands> strided_;
   c10::SmallVector<Tensor, kOperands> kept_;  // which never grows, and so never moves
 };
 

@@ -48,6 +48,9 @@ class Dims {
 
 // A line is the elements that fold together: one index of `kept`, and every position of `axis`.
 struct Problem {
+  // As an aggregate, this would be zeroed whole, with all the room for dims.
+  Problem(Fold fold, Dtype element) : fold(fold), element(element) {}
+
   Fold fold;
   Dtype element;  // what each input element is cast to before it is folded
   PerOperand<Dtype> dtype{};
