@@ -147,6 +147,11 @@ void Call::check_options() const {
   }
 }
 
+bool Call::returns_positions() const {
+  return op.returns != Returns::kFirst &&
+         (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
+}
+
 at::ScalarType Call::accumulator(bool widens) const {
   if (op.typing == Typing::kInputs) return element;
   if (at::isIntegralType(element, /*includeBool=*/false)) return at::kLong;
@@ -212,10 +217,8 @@ void Call::resolve_dtypes() {
   TORCH_CHECK_NOT_IMPLEMENTED(element != at::kBool || !refuses_bool, op.name,
                               "(): does not support bool");
 
-  const bool indexed = op.returns != Returns::kFirst &&
-                       (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
   if (op.returns != Returns::kSecond) dtypes.push_back(element);
-  if (op.returns != Returns::kFirst) dtypes.push_back(indexed ? at::kLong : element);
+  if (op.returns != Returns::kFirst) dtypes.push_back(returns_positions() ? at::kLong : element);
 }
 
 void Call::check_not_empty() const {

@@ -25,6 +25,8 @@ struct Call {
   Call(const Operator& op, const Request& request);
 
   bool is_scan() const { return op.is_scan(); }
+  // Whether the last result, the state aside, holds positions.
+  bool returns_positions() const;
   // The type that a fold is carried in. The CPU widens float32 in a scan.
   at::ScalarType accumulator(bool widens) const;
 

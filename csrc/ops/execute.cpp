@@ -58,13 +58,9 @@ at::Scalar identity(const Call& call, size_t k) {
   return static_cast<int64_t>(highest ? range.y : range.x);
 }
 
-bool is_indexed(const Call& call) {
-  return (plan::describe(call.fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
-}
-
 // Fills result k, or a part of it, with what comes before any element.
 void fill_opening(const Call& call, const Tensor& result, size_t k) {
-  if (k + 1 == call.dtypes.size() && call.op.returns != Returns::kFirst && is_indexed(call)) {
+  if (k + 1 == call.dtypes.size() && call.returns_positions()) {
     result.fill_(-1);
   } else if (const Tensor* initial = call.request.initial) {
     is_number(*initial) ? result.fill_(initial->to(result.scalar_type()).item())
