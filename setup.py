@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
+import torch
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension
 
@@ -14,17 +15,19 @@ SOURCE = Path(__file__).resolve().parent / "csrc"
 # Contraction is off because a fused multiply-add in one loop but not another would change bits.
 FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
 # GCC's own AVX-512 headers set off the last of these.
-SIMD_FLAGS = ["-ftree-vectorize", "-fno-strict-aliasing", "-Wno-uninitialized"]
+SIMD_FLAGS = ["-ftree-vectorize", "-fwrapv", "-fno-strict-aliasing", "-Wno-uninitialized"]
 
 # Without OpenMP, at::parallel_for is serial.
-OPENMP_FLAGS, LINK_FLAGS = ["-fopenmp"], ["-fopenmp", "-ldl"]
+HOST_FLAGS, LINK_FLAGS = ["-fopenmp"], ["-fopenmp", "-ldl"]
 if platform.system() == "Darwin":
     FLAGS.append("-mmacosx-version-min=14.0")
     # Apple's clang has no OpenMP runtime. torch ships the header, and will have loaded its own.
-    OPENMP_FLAGS, LINK_FLAGS = ["-Xclang", "-fopenmp"], ["-undefined", "dynamic_lookup"]
+    HOST_FLAGS, LINK_FLAGS = ["-Xclang", "-fopenmp"], ["-undefined", "dynamic_lookup"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
+    # Otherwise GCC clears small structs with `rep stos`, which is a tenth of a small call.
+    HOST_FLAGS.append("-mtune=znver3")
     # Few processors stop at this one, and the build should not wait on it.
     INSTRUCTION_SETS["baseline"] = ["-O1"]
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
@@ -39,9 +42,8 @@ def sources(pattern: str) -> list[str]:
     return sorted(str(path.relative_to(SOURCE.parent)) for path in SOURCE.glob(pattern))
 
 
-def flatten(headers: list[str]) -> str:
-    """The headers as one text, with each of our includes in place once."""
-    seen: set[str] = set()
+def flatten(headers: list[str], seen: set[str]) -> str:
+    """The headers as one text, with each of our includes in place unless it has been seen."""
 
     def expand(header: str) -> str:
         if header in seen:
@@ -53,25 +55,56 @@ def flatten(headers: list[str]) -> str:
     return "".join(map(expand, headers))
 
 
+def write_if_changed(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
 def write_kernel_libraries(folder: Path) -> None:
-    """Writes the source that each GPU runtime compiles, as a C++ string literal."""
-    kernels = ["monoids/table.h", "kernels/scan.h", "kernels/reduce.h"]
-    for header in (SOURCE / "kernels/platform").iterdir():
-        text = f'R"lanefold({flatten([f"kernels/platform/{header.name}", *kernels])})lanefold"\n'
-        path = folder / f"{header.stem}_library.inc"
-        if not path.exists() or path.read_text() != text:
-            path.write_text(text)
+    """Writes the source that is compiled at run time, as C++ string literals."""
+    texts = {"cpu": flatten(["cpu/simd/program.h"], set())}
+    for name in ("cuda", "metal"):
+        seen: set[str] = set()
+        kernels = ["monoids/table.h", "kernels/scan.h", "kernels/reduce.h"]
+        texts[name] = flatten([f"kernels/platform/{name}.h", *kernels], seen)
+        texts["program"] = flatten(["kernels/program.h"], seen)
+    for name, text in texts.items():
+        write_if_changed(folder / f"{name}_library.inc", f'R"lanefold({text})lanefold"\n')
+
+
+def public_header() -> str:
+    """One file that needs no other, as Metal under torch can include none."""
+    metal, cuda = (
+        flatten([f"kernels/platform/{name}.h", "kernels/block.h"], set())
+        for name in ("metal", "cuda")
+    )
+    return (
+        "#ifndef LANEFOLD_H\n#define LANEFOLD_H\n"
+        f"#ifdef __METAL_VERSION__\n{metal}#else  // CUDA\n{cuda}#endif\n#endif\n"
+    )
+
+
+def loop_flags(instruction_set: str) -> list[str]:
+    """A user's program is compiled with these too, so they name themselves."""
+    flags = [*FLAGS, *SIMD_FLAGS, *INSTRUCTION_SETS[instruction_set], f"-DLF_ISA={instruction_set}"]
+    return [*flags, f'-DLF_FLAGS="{" ".join(flags)} -DLF_FOR_{platform.machine()}"']
 
 
 class Build(BuildExtension):
-    """Adds the embedded kernel source, and the SIMD loops once for each instruction set."""
+    """Adds the kernels' source, the header, and the SIMD loops for each instruction set."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args, no_python_abi_suffix=True)
 
+    def run(self) -> None:
+        super().run()
+        package = Path(self.get_ext_fullpath(self.extensions[0].name)).parent
+        write_if_changed(package / "include/lanefold.h", public_header())
+        write_if_changed(package / "torch_version.txt", torch.__version__)
+
     def build_extension(self, ext: Extension) -> None:
         temp = Path(self.build_temp).resolve()
-        temp.mkdir(parents=True, exist_ok=True)
         write_kernel_libraries(temp)
         ext.include_dirs.append(str(temp))
 
@@ -80,7 +113,7 @@ class Build(BuildExtension):
                 sources("cpu/simd/*.cpp"),
                 output_dir=str(temp / name),
                 include_dirs=[str(SOURCE)],
-                extra_postargs=[*FLAGS, *SIMD_FLAGS, *INSTRUCTION_SETS[name], f"-DLF_ISA={name}"],
+                extra_postargs=loop_flags(name),
             )
             return objects
 
@@ -97,7 +130,7 @@ if __name__ == "__main__":
                 sources("*/*.cpp"),
                 depends=sources("**/*.h") + sources("cpu/simd/*.cpp"),
                 include_dirs=[str(SOURCE)],
-                extra_compile_args=[*FLAGS, *OPENMP_FLAGS],
+                extra_compile_args=[*FLAGS, *HOST_FLAGS],
                 extra_link_args=LINK_FLAGS,
                 py_limited_api=True,
             )

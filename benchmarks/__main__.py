@@ -1,4 +1,4 @@
-"""Times the workloads or the sweep, checks each result, and prints a table."""
+"""Times the workloads, the sweep or random calls, checks each result, and prints a table."""
 
 import argparse
 import csv
@@ -11,7 +11,7 @@ import lanefold
 import torch
 from tqdm import tqdm
 
-from benchmarks import cases, contenders
+from benchmarks import cases, chart, contenders
 from benchmarks.timing import race
 from benchmarks.verify import verify
 
@@ -23,7 +23,9 @@ SMALL = 1 << 16
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", default="workloads", choices=["workloads", "sweep"])
+    parser.add_argument(
+        "suite", nargs="?", default="workloads", choices=["workloads", "sweep", "drawn"]
+    )
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--only", type=re.compile, default="", help="a pattern for cases' names")
     parser.add_argument(
@@ -32,7 +34,12 @@ def parse() -> argparse.Namespace:
         choices=[name for name in contenders.MAKERS if name not in ("stock", "lanefold")],
         help="besides stock and the swap-in (default: compile, the device's peer, floor)",
     )
-    parser.add_argument("--megabytes", type=float, default=64, help="of input, for the sweep")
+    parser.add_argument(
+        "--megabytes", type=float, default=64, help="of input, or the most when drawn"
+    )
+    parser.add_argument("--least-megabytes", type=float, default=1, help="of a drawn input")
+    parser.add_argument("--count", type=int, default=200, help="of drawn calls")
+    parser.add_argument("--seed", type=int, default=0, help="for drawn calls")
     parser.add_argument(
         "--dtype",
         default="float32",
@@ -51,14 +58,16 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--seconds", type=float, default=0.2, help="for each contender and case")
     parser.add_argument("--csv", type=Path, help="a file that gets each row as it is measured")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file for the speed-ups")
     args = parser.parse_args()
     if args.against is None:
         args.against = ["compile", PEERS[args.device.type], "floor"]
-    suite = (
-        cases.workloads()
-        if args.suite == "workloads"
-        else cases.sweep(int(args.megabytes * 2**20), getattr(torch, args.dtype))
-    )
+    size = int(args.megabytes * 2**20)
+    suite = {
+        "workloads": cases.workloads(),
+        "sweep": cases.sweep(size, getattr(torch, args.dtype)),
+        "drawn": cases.drawn(args.count, args.seed, args.least_megabytes * 2**20, size),
+    }[args.suite]
     absent = torch.float64 if args.device.type == "mps" else None
     args.cases = [
         case
@@ -98,7 +107,8 @@ def main() -> None:
     }
 
     header = ["case", *names, "x stock", "x best", "of floor"]
-    print(f"{header[0]:26}" + "".join(f"{name:>11}" for name in header[1:]))
+    width = max(len(case.name) for case in args.cases)
+    print(f"{header[0]:{width}}" + "".join(f"{name:>11}" for name in header[1:]))
     rows: list[list[object]] = [list(header)]
     all_ratios = []
     for case in tqdm(args.cases, leave=False, disable=None):
@@ -107,7 +117,7 @@ def main() -> None:
         all_ratios.append(ratios(times))
         cells = [f"{times[name] * 1e6:.1f}" if name in times else "-" for name in names]
         cells += ["-" if math.isnan(r) else f"{r:.2f}" for r in all_ratios[-1].values()]
-        tqdm.write(f"{case.name:26}" + "".join(f"{cell:>11}" for cell in cells))
+        tqdm.write(f"{case.name:{width}}" + "".join(f"{cell:>11}" for cell in cells))
         rows.append([case.name, *cells])
         if args.csv:
             with args.csv.open("w", newline="") as file:
@@ -119,6 +129,16 @@ def main() -> None:
             worst = args.cases[values.index(min(values))].name
             mean = statistics.geometric_mean(values)
             print(f"{name}: geometric mean {mean:.2f}, worst {min(values):.2f} ({worst})")
+    if args.chart:
+        rivals = {
+            "Stock torch": "x stock",
+            f"The best of {', '.join(n for n in names if n in RIVALS)}": "x best",
+        }
+        series = {label: [row[name] for row in all_ratios] for label, name in rivals.items()}
+        title = (
+            f"{args.suite.capitalize()}: torch {torch.__version__.partition('+')[0]}, {hardware}"
+        )
+        chart.draw(args.chart, title, [case.name for case in args.cases], series)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""What is timed: the table of workloads, and a sweep of every operator over kinds of shape."""
+"""What is timed: the table of workloads, a sweep over kinds of shape, and calls drawn at random."""
 
 import csv
-from collections.abc import Iterator
+import math
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,30 +46,41 @@ class Case:
         return keywords
 
     def make_input(self, device: torch.device) -> Tensor:
-        shape = list(self.shape)
+        shape, order = list(self.shape), list(range(len(self.shape)))
         if self.layout == "sliced":
             shape[self.dims[0]] += 1
+        elif self.layout == "stepped":
+            shape[-1] *= 2
+        elif self.layout == "expanded":
+            shape[0] = 1
         elif self.layout == "transposed":
-            shape[-2:] = shape[-1], shape[-2]
+            order[-2:] = order[-1], order[-2]
+        elif self.layout == "permuted":
+            order.reverse()
         torch.manual_seed(0)
-        x = _draw(self.values, shape, device).to(self.dtype)
-        if self.layout == "sliced":
-            return x.narrow(self.dims[0], 0, self.shape[self.dims[0]])
+        x = _draw(self.values, [shape[d] for d in order], device, self.dtype).permute(order)
         if self.layout == "channels_last":
             return x.contiguous(memory_format=torch.channels_last)
-        return x.mT if self.layout == "transposed" else x
+        if self.layout == "sliced":
+            return x.narrow(self.dims[0], 0, self.shape[self.dims[0]])
+        return x[..., ::2] if self.layout == "stepped" else x.expand(self.shape)
 
 
-def _draw(values: str, shape: list[int], device: torch.device) -> Tensor:
-    if values in ("normal", "probs", "near_one"):
-        x = torch.randn(shape, device=device)
-        if values == "probs":
-            return x.softmax(-1).sort(-1, descending=True).values
-        return (x * 1e-4).exp() if values == "near_one" else x
-    x = torch.rand(shape, device=device)
-    if values == "counts":
-        return (x * 100).floor()
-    return x if values == "uniform" else x < {"mask": 0.5, "rare": 0.002}[values]
+def _draw(values: str, shape: list[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+    uniform = values in ("uniform", "counts", "mask", "rare")
+    x = (torch.rand if uniform else torch.randn)(shape, device=device)
+    forms: dict[str, Callable[[], Tensor]] = {
+        "probs": lambda: x.softmax(-1).sort(-1, descending=True).values,
+        "near_one": lambda: (x * 1e-4).exp(),
+        "counts": lambda: (x * 100).floor(),
+        "mask": lambda: x < 0.5,
+        "rare": lambda: x < 0.002,
+        "sorted": lambda: torch.linspace(1, 100, x.numel(), device=device).view(shape),
+        "equal": lambda: torch.ones_like(x),
+        "nan": lambda: x.masked_fill(x > 3, torch.nan),
+        "subnormal": lambda: x.to(dtype) * (torch.finfo(dtype).tiny / 8),
+    }
+    return forms.get(values, lambda: x)().to(dtype)
 
 
 def workloads() -> Iterator[Case]:
@@ -99,12 +112,80 @@ def sweep_shapes(count: int) -> dict[str, tuple[tuple[int, ...], int]]:
     }
 
 
+def _takes(op: str, dtype: torch.dtype) -> bool:
+    if dtype == torch.bool and op.startswith("arg"):
+        return False
+    return dtype.is_floating_point or not any(
+        part in op for part in ("mean", "var", "std", "log", "norm")
+    )
+
+
 def sweep(input_bytes: int, dtype: torch.dtype) -> Iterator[Case]:
     for op in SCANS + REDUCTIONS:
-        if not dtype.is_floating_point and any(
-            part in op for part in ("mean", "var", "std", "log", "norm")
-        ):
+        if not _takes(op, dtype):
             continue
         values = "near_one" if "prod" in op else "normal" if dtype.is_floating_point else "counts"
         for kind, (shape, dim) in sweep_shapes(max(input_bytes // dtype.itemsize, 1)).items():
             yield Case(f"{op}_{kind}", op, shape, dtype, (dim,), values=values)
+
+
+DTYPES = (*[torch.float32] * 4, torch.bfloat16, torch.bfloat16, torch.float16, torch.float64)
+DTYPES += (torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
+
+
+def drawn(count: int, seed: int, least_bytes: float, most_bytes: float) -> Iterator[Case]:
+    """One dim takes up the size, and each of the others is short, or else anything up to 1000."""
+    draw = random.Random(seed)
+
+    def between(least: float, most: float) -> int:
+        return max(round(math.exp(draw.uniform(math.log(least), math.log(most)))), 1)
+
+    for _ in range(count):
+        op = draw.choice(SCANS * 2 + REDUCTIONS)
+        dtype = draw.choice([dtype for dtype in DTYPES if _takes(op, dtype)])
+        elements = max(between(least_bytes, most_bytes) // dtype.itemsize, 2)
+        shape = [
+            draw.choice([draw.randint(2, 40), between(2, 1000)])
+            for _ in range(draw.choice([0, 1, 1, 2, 2, 3]))
+        ]
+        while math.prod(shape) * 2 > elements:
+            shape.pop()
+        shape.insert(draw.randint(0, len(shape)), elements // math.prod(shape))
+        several = (
+            op not in (*SCANS, "prod", "max", "min", "argmax", "argmin", "aminmax")
+            and draw.random() < 0.3
+        )
+        dims = sorted(draw.sample(range(len(shape)), draw.randint(1, len(shape)) if several else 1))
+        layout = draw.choice(
+            ["dense"] * 4 + ["sliced", "stepped"] + ["permuted", "expanded"] * (len(shape) > 1)
+        )
+        values = draw.choice(["normal"] * 4 + ["sorted", "equal", "nan", "subnormal"])
+        if not dtype.is_floating_point:
+            values = (
+                "mask"
+                if dtype == torch.bool
+                else values
+                if values in ("sorted", "equal")
+                else "counts"
+            )
+        elif "prod" in op and values != "equal":
+            values = "near_one"
+        elif op == "vector_norm" and values == "subnormal":  # whose squares are 0, in stock too
+            values = "normal"
+        casts = op in ("sum", "cumsum", "mean") and draw.random() < 0.2
+        out_dtype = draw.choice([torch.float32, torch.float64]) if casts else None
+        words = [
+            op,
+            dtype,
+            "x".join(map(str, shape)),
+            ",".join(map(str, dims)),
+            layout,
+            values,
+            out_dtype,
+        ]
+        name = " ".join(
+            str(word).removeprefix("torch.")
+            for word in words
+            if word not in (None, "dense", "normal")
+        )
+        yield Case(name, op, tuple(shape), dtype, tuple(dims), False, out_dtype, layout, values)

@@ -19,9 +19,9 @@ def as_tensors(result: Any) -> tuple[Tensor, ...]:
 
 
 def traffic(case: Case, x: Tensor) -> tuple[int, int]:
-    """The fewest bytes that a case reads, and that it writes."""
+    """The bytes that a case reads and writes. A view's gaps share cache lines with its elements."""
     results = as_tensors(case.function(x.to("meta"), **case.keywords()))
-    return x.numel() * x.itemsize, sum(result.nbytes for result in results)
+    return x.untyped_storage().nbytes(), sum(result.nbytes for result in results)
 
 
 def stock(case: Case, x: Tensor) -> Contender:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._higher_order_ops.associative_scan import associative_scan
 
 from benchmarks import cases
-from benchmarks.timing import Contender, race
+from benchmarks.timing import Contender, print_row, race
 
 Shape = tuple[tuple[int, ...], int]
 RECURRENCES: list[Shape] = [
@@ -66,12 +66,6 @@ def backward_of(function: Callable[..., Tensor], a: Tensor, b: Tensor, dim: int)
     h = function(*leaves, dim)
     return Contender(
         partial(torch.autograd.grad, h, leaves, torch.randn_like(h), retain_graph=True)
-    )
-
-
-def print_row(label: object, cells: Any) -> None:
-    print(
-        f"{label!s:32}" + "".join(f"{c:>11}" if isinstance(c, str) else f"{c:11.2f}" for c in cells)
     )
 
 

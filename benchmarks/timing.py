@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -45,3 +45,9 @@ def race(
     for name in quick * turns:
         times.setdefault(name, []).append(_batch(contenders[name], calls[name], device))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def print_row(label: object, cells: Iterable[str | float]) -> None:
+    print(
+        f"{label!s:38}" + "".join(f"{c:>11}" if isinstance(c, str) else f"{c:11.2f}" for c in cells)
+    )

@@ -31,7 +31,7 @@ def verify(case: Case, x: Tensor) -> None:
     magnitudes = expected if selects or not floating else as_tensors(op(x.abs(), **keywords))
     for result, right, magnitude in zip(results, expected, magnitudes, strict=True):
         if selects or not floating:
-            wrong = result != right
+            wrong = (result != right) & ~(result.isnan() & right.isnan())
         else:
             # One rounding to the result's type, and the accumulator's over a deep tree. A product
             # rounds once for each factor. Near 1 those roundings lean one way, by about a
@@ -41,6 +41,7 @@ def verify(case: Case, x: Tensor) -> None:
             steps = 64 + ((length**0.5 + length / 8 * on_gpu) if "prod" in case.op else 0)
             relative = kind.eps + steps * min(kind.eps, torch.finfo(torch.float32).eps)
             allowed = relative * torch.maximum(magnitude.abs(), right.abs()) + kind.tiny
-            wrong = ~((result - right).abs() <= allowed)
+            wrong = ~((result - right).abs() <= allowed) & (result != right.to(result.dtype))
+            wrong &= ~(result.isnan() & right.isnan())
         if wrong.any():
             raise AssertionError(f"{case.name}: {int(wrong.sum())} results are wrong")

@@ -1,3 +1,7 @@
+import os
+import zlib
+from pathlib import Path
+
 import lanefold
 import pytest
 import torch
@@ -14,6 +18,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# The user's own cache stays out of it.
+os.environ["LANEFOLD_CACHE_DIR"] = str(Path(__file__).parents[1] / "build/cache")
 
 
 def pytest_addoption(parser):
@@ -36,17 +44,23 @@ def _dtypes(value):
     return [dtype] if isinstance(dtype, torch.dtype) else []
 
 
-def _applies(item, wanted):
+def _applies(item, wanted, shares):
     """Whether a test is for the wanted back end, and its dtypes exist there."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if not isinstance(backend := parameters.get("backend"), Backend):
         return wanted is None
     dtypes = _dtypes(tuple(parameters.values()))
+    if shares and backend.emulated and item.get_closest_marker("either_emulator"):
+        case = item.name.replace(backend.name, "").encode()
+        on_metal = zlib.crc32(case) % 2 == 0 and not {torch.float64, torch.complex128} & {*dtypes}
+        return backend.is_metal == on_metal
     return wanted in (None, backend.name) and all(map(backend.has, dtypes))
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if _applies(item, config.getoption("backend"))]
+    wanted = config.getoption("backend")
+    shares = wanted is None and not config.getoption("all_combinations")
+    items[:] = [item for item in items if _applies(item, wanted, shares)]
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)

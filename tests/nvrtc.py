@@ -1,5 +1,6 @@
 """Compiles recorded kernels with the NVRTC that torch ships, and reads the machine code."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -36,6 +37,7 @@ def build(source, architecture, cache=None):
         return file.read()
 
 
+@functools.cache
 def machine_code(source, architecture):
     # torch depends on Triton, which carries NVIDIA's disassembler.
     tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"

@@ -25,7 +25,7 @@ using Scanner = TeamScan<Intervals, 256, TEAM>;
 using Reducer = TeamReduce<Intervals, 256, TEAM, STRIDE>;
 using Left = Carries<Intervals, 6>;
 
-extern "C" __global__ void intervals(State*, State* scans, State* totals, u64*, int) {
+extern "C" __global__ void intervals(State*, State* scans, State* totals) {
   __shared__ Scanner::Shared for_scan;
   __shared__ Reducer::Shared for_reduce;
   const i32 t = threadIdx.x;

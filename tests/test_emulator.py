@@ -13,7 +13,7 @@ def run(body, *, blocks=1, threads=64, **settings):
     """Runs a kernel with `in` holding 0, 1, 2 ... and gives `out` and the launch."""
     source = f"""
         using namespace lanefold;
-        extern "C" __global__ void planted(const u32* in, u32* out, u32*, u64* scratch, int) {{
+        extern "C" __global__ void planted(const u32* in, u32* out, u64* scratch) {{
           __shared__ u32 shared[64];
           const u32 t = threadIdx.x, b = blockIdx.x;
           {body}
@@ -21,7 +21,7 @@ def run(body, *, blocks=1, threads=64, **settings):
     buffers = torch.zeros(4, 2048, dtype=torch.int32)
     buffers[0] = torch.arange(2048)
     with emulate("cuda", **settings) as gpu:
-        gpu.run_source(source, "planted", blocks, threads, buffers[:, :1024])
+        gpu.run_source(source, "planted", blocks, threads, buffers[:2, :1024], buffers[2, :1024])
     return buffers[1, : blocks * threads], gpu.launches[0]
 
 
@@ -103,3 +103,12 @@ def test_orders_are_hostile_and_seeded():
 def test_traffic(index, sectors, moved):
     _, launch = run(f"out[t] = in[{index}];", counts_traffic=True)
     assert (launch.bytes, launch.sectors, launch.moved) == (512, sectors, moved)
+
+
+@pytest.mark.parametrize(
+    ("place", "conflicts"), [("t", 0), ("t % 2", 0), ("t * 2", 1), ("t * 32", 31)]
+)
+def test_bank_conflicts_and_barriers_are_counted(place, conflicts):
+    body = f"__shared__ u32 wide[1024]; block_barrier(); out[t] = wide[{place} + in[0]];"
+    _, launch = run(body, blocks=1, threads=32, counts_traffic=True)
+    assert (launch.shared_requests, launch.bank_conflicts, launch.barriers) == (1, conflicts, 1)

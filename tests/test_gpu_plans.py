@@ -12,6 +12,7 @@ from benchmarks.contenders import traffic
 from tests import nvrtc
 from tests.emulator import emulate
 from tests.marks import needs_emulator, needs_nvrtc
+from tests.monoids import RECURRENCE
 from tests.options import call
 
 pytestmark = needs_emulator
@@ -170,3 +171,16 @@ def test_options_compile_without_spills(op, shape):
         for options in variants:
             call(op, x, 0, **options, **{"a": x} if op == "linear_recurrence" else {})
     assert {nvrtc.machine_code(launch.source, 90).stack_bytes for launch in gpu.launches} == {0}
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("shape", [(2**24,), (2**22, 3), (2**12, 2**12)], ids=str)
+def test_functions_of_users_compile_without_spills(shape):
+    x = torch.empty(shape)
+    with emulate("cuda", shrunk=False, executes=False) as gpu:
+        lanefold.scan(RECURRENCE.combine, (x, x), 0, identity=RECURRENCE.identity, initial=(1, 2))
+        lanefold.reduce(torch.add, x, 0, identity=0)
+        lanefold.map_reduce(lambda p, q: (p - q) ** 2, "sum", x, x[0], dim=0)
+    codes = [nvrtc.machine_code(launch.source, 90) for launch in gpu.launches]
+    assert {code.stack_bytes for code in codes} == {0}
+    assert re.search(r"LDGSTS\.E\.BYPASS\.128", codes[0].text)

@@ -86,7 +86,7 @@ class TestKnownAnswers:
             ("sum", torch.int64, HIGH_WORDS, "for (u32 k = 0; k < 1; ++k)"),
             ("cumprod", torch.bfloat16, "bfloat16_bits(x))", "bfloat16_bits(-x))"),
             ("cumsum", torch.bool, "+ 1) * C::kFanout - 1;", "+ 1) * C::kFanout - 2;"),
-            ("amax", torch.float32, " || a != a", ""),
+            ("amax", torch.float32, "a == a ? larger(a, b) : a", "larger(a, b)"),
         ],
     )
     def test_a_kernel_that_is_wrong_never_meets_the_data(self, plant, op, dtype, old, new):

@@ -60,12 +60,14 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("combination", combinations, ids=lambda c: "-".join(map(str, c)))
 
 
+@pytest.mark.either_emulator
 def test_combination(backend, combination):
     op, dtype, layout = combination
     x, dim = lay_out(layout, op, dtype, backend.long)
     check(backend, op, x, dim, keepdim=None if op in SCANS else len(op + layout) % 2 == 0)
 
 
+@pytest.mark.either_emulator
 @on_emulators
 @pytest.mark.parametrize(("number", "layout"), list(enumerate(LAYOUTS)))
 def test_tiles_of_full_size(backend, number, layout):
@@ -75,6 +77,7 @@ def test_tiles_of_full_size(backend, number, layout):
             check(backend, op, *lay_out(layout, op, dtypes[-1 - number % len(dtypes)], 60_000))
 
 
+@pytest.mark.either_emulator
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 @pytest.mark.parametrize("target", DTYPES, ids=str)
 def test_dtype_casts_each_element(backend, source, target):
@@ -135,6 +138,7 @@ def test_scalars_and_empty_batches(backend, op):
         check(backend, op, torch.empty(2, 0), 1)
 
 
+@pytest.mark.either_emulator
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf, 0.0])
 def test_special_values_anywhere(backend, op, special):

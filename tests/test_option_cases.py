@@ -188,6 +188,7 @@ def test_a_recurrence_promotes_as_a_product_does(backend):
 
 @pytest.mark.parametrize("op", ["cumsum", "logcumsumexp", "linear_recurrence", "var"])
 @pytest.mark.parametrize("inner", [(), (3,)])
+@pytest.mark.either_emulator
 def test_same_bits_with_options(backend, op, inner):
     x = torch.randn(3, backend.long // 3, *inner)
     offsets = torch.tensor([0, 7, 7, 100, x.shape[1] - 50, x.shape[1]])

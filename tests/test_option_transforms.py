@@ -53,6 +53,7 @@ def test_gradcheck(backend, op):
 
 
 @pytest.mark.parametrize("shape", [(2, 1500, 1), (1, 701, 3), (2, 96, 32), (40, 8, 1)], ids=str)
+@pytest.mark.either_emulator
 def test_the_fused_backward_pass_is_the_composed_one(backend, shape):
     for seed in range(2 if backend.is_gpu else 8):
         tensors, function = drawn(

@@ -18,6 +18,7 @@ def drawers(backend, op, seed, count):
 
 
 @pytest.mark.parametrize("op", ALL_SCANS)
+@pytest.mark.either_emulator
 def test_scan(backend, op, seed):
     for number, drawer in enumerate(drawers(backend, op, seed, 6)):
         further = {"return_state": drawer.chance(0.4)}
@@ -27,6 +28,7 @@ def test_scan(backend, op, seed):
             check_scan(backend, op, *drawer.scan(), **further)
 
 
+@pytest.mark.either_emulator
 @pytest.mark.parametrize("op", REDUCTIONS)
 def test_reduction(backend, op, seed):
     for number, drawer in enumerate(drawers(backend, op, seed, 2)):

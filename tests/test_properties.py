@@ -42,6 +42,7 @@ def calls(draw_from, backend, op):
     return x, draw_from(one | several | st.none()), draw_from(st.booleans())
 
 
+@pytest.mark.either_emulator
 @pytest.mark.parametrize("op", OPS)
 def test_any_call(backend, op):
     # On a GPU nearly every example compiles a kernel.

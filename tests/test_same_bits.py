@@ -31,6 +31,7 @@ def line_shapes(long):
 
 @pytest.mark.parametrize("op", ROUNDING)
 @pytest.mark.parametrize("number", range(len(line_shapes(0))))
+@pytest.mark.either_emulator
 def test_alone_as_in_any_batch_and_at_any_address(backend, op, number):
     shape, dim = line_shapes(backend.long)[number]
     if "cum" in op:

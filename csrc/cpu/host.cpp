@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
@@ -11,8 +12,11 @@
 namespace lanefold::cpu {
 
 const InstructionSet& instruction_set() {
-#define LF_INSTRUCTION_SET(name) \
-  InstructionSet { #name, name::scan_kernels, name::reduce_kernels, name::converter }
+#define LF_INSTRUCTION_SET(name)                                                           \
+  InstructionSet {                                                                         \
+    #name, name::kFlagsOfBuild, name::scan_kernels, name::reduce_kernels, name::converter, \
+        name::transpose                                                                    \
+  }
   static const InstructionSet chosen = [] {
 #ifdef __x86_64__
     // torch believes ATEN_CPU_CAPABILITY even if the processor falls short of it.
@@ -32,6 +36,12 @@ int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads()
 
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
   at::parallel_for(0, count, plan::ceil_div(count, threads), work);
+}
+
+void compile(const std::string& source, const std::string& flags, const std::string& path) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("lanefold::_compile", "");
+  torch::jit::Stack stack{source, flags, path};
+  op.callBoxed(stack);
 }
 
 Scratch::Scratch(i64 bytes) {

@@ -13,16 +13,26 @@ struct Plane {
   std::byte* data;
   i64 pitch;
   i64 layer_pitch = 0;
-  bool repeats = false;  // whether a row is one element over and over; for gains, weights and flags
+  bool repeats = false;  // whether a row is one element over and over; see `may_repeat`
 };
+
+// Part of a tensor, with strides in elements.
+struct Window {
+  std::byte* data;
+  i64 row_stride;
+  i64 step;
+};
+
+// Whether the loops look at an operand's `repeats`.
+inline bool may_repeat(const plan::Problem& problem, Operand operand) {
+  return operand == kInput ? problem.program != nullptr : !plan::is_result(operand);
+}
 
 enum Layout : u8 {
   kRows,     // a block's rows are lines, and its width runs along the axis
   kColumns,  // the other way round
   // So few columns, with no gap between rows, that a vector holds several positions.
-  kTwoColumns,
-  kThreeColumns,
-  kFourColumns,
+  kNarrow,
   kLayouts
 };
 
@@ -44,14 +54,16 @@ struct Kernels {
   int state_bytes;
   int index_bytes;
   int laws;
+  int narrow_columns;                   // the most that `kNarrow` takes
+  int short_row;                        // the longest that is quicker to turn into a column
   plan::PerOperand<plan::Dtype> dtype;  // what the loops read and write
 
   void (*clear)(void* states, i64 count);
   void (*merge)(void* states, const void* later, i64 count);
-  // Reads `width` seeds for each layer.
+  // Reads `width` seeds for each layer. Packed ones, and packed states, lie `pitch` apart.
   void (*seed)(const Block& block, void* states);
 
-  // These are null for a layout that has no loop. Each appends the block to `states`. A scan writes
+  // Each of these appends the block to `states`. A scan writes
   // results if the block has a plane for them, with `carries` (which may be null) in front of each.
   void (*fold[kLayouts])(const Block& block, void* states, const void* carries);
 
@@ -71,9 +83,12 @@ constexpr plan::Dtype wrapped_dtype(plan::Job job, plan::Dtype element) {
 
 struct InstructionSet {
   const char* name;
+  const char* flags;  // that it was compiled with
   const Kernels& (*scan)(plan::Fold, plan::Dtype, bool segmented);
   const Kernels& (*reduce)(plan::Fold, plan::Dtype, bool masked);
   Converter (*converter)(plan::Dtype from, plan::Dtype to);
+  // Copies elements of up to 8 bytes to rows of adjacent ones, by loading across the source's rows.
+  void (*transpose)(Window to, Window from, i64 rows, i64 width, int bytes);
 };
 
 // The best one that this processor has and that ATEN_CPU_CAPABILITY allows.
@@ -82,9 +97,11 @@ const InstructionSet& instruction_set();
 // Each set's code has a namespace to itself, or the linker could mix their inline functions.
 #define LF_DECLARE_INSTRUCTION_SET(name)                        \
   namespace name {                                              \
+  extern const char* const kFlagsOfBuild;                       \
   const Kernels& scan_kernels(plan::Fold, plan::Dtype, bool);   \
   const Kernels& reduce_kernels(plan::Fold, plan::Dtype, bool); \
   Converter converter(plan::Dtype from, plan::Dtype to);        \
+  void transpose(Window, Window, i64, i64, int);                \
   }
 LF_DECLARE_INSTRUCTION_SET(baseline)
 LF_DECLARE_INSTRUCTION_SET(avx2)

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/compiled.h"
 #include "cpu/host.h"
 #include "cpu/staging.h"
 #include "plan/arithmetic.h"
+#include "plan/program.h"
 
 namespace lanefold::cpu {
 namespace {
@@ -25,28 +27,35 @@ constexpr i64 kMaxChunks = 1024;
 constexpr i64 kWholeRuns = 16;
 // A block with fewer elements costs more to set up than to gather.
 constexpr i64 kSmallBlock = 64;
-// Threads that share a row of columns get this many each, to keep off each other's cache lines.
-constexpr i64 kMinColumns = 64;
+// Threads that share a row of columns get this much of it each, or one's prefetches take the lines
+// that the other is writing.
+constexpr i64 kMinRowBytes = 2048;
 // Short columns go in groups so small that prefetching covers the time spent on their states.
-constexpr i64 kShortColumns = 256;
+constexpr i64 kShortColumns = 512;
 // With this many groups for each thread, an odd one hardly matters.
 constexpr i64 kGroupsPerThread = 8;
 
 // Flags that are made from offsets take a byte of their buffer for each position.
 constexpr i64 kMostFlags = 16 << 10;
 
-const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment) {
-  const InstructionSet& set = instruction_set();
-  const auto find = problem.is_scan() ? set.scan : set.reduce;
+const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment, bool gathered) {
   const bool wrapped =
       problem.is_scan() ? problem.is_segmented() && !by_segment : problem.is_masked();
-  const Kernels& kernels = find(problem.fold, problem.element, wrapped);
+  if (is_own(problem.fold)) return program_kernels(problem, problem.element, wrapped, gathered);
+  const InstructionSet& set = instruction_set();
+  const auto find = problem.is_scan() ? set.scan : set.reduce;
+  const Kernels& kernels =
+      find(problem.fold, problem.element, wrapped && problem.program == nullptr);
   const bool outgrown = ((kernels.laws & (kIndexed | kScaled)) || problem.counts) &&
                         kernels.index_bytes == 4 &&
                         problem.length() > plan::narrow_index_reach(kernels.laws);
-  if (!outgrown) return kernels;
-  return find(problem.fold, plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong,
-              wrapped);
+  const Dtype wide = plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong;
+  if (problem.program == nullptr) return outgrown ? find(problem.fold, wide, wrapped) : kernels;
+  // A program's values take the same lanes as the monoid's.
+  const bool narrow = kernels.index_bytes < 8;
+  return program_kernels(problem,
+                         narrow && (outgrown || problem.program->wide) ? wide : problem.element,
+                         wrapped, gathered);
 }
 
 }  // namespace
@@ -55,12 +64,18 @@ Partition::Partition(const plan::Problem& problem)
     : problem(problem),
       by_segment(problem.has(kOffsets) &&
                  (!problem.is_scan() || problem.has(kSeed) || problem.has(kState))),
-      kernels(choose_kernels(problem, by_segment)),
+      gathered(problem.axis.rank() > 1 &&
+               problem.axis.back().size * problem.kept.back().size < kSmallBlock),
+      kernels(choose_kernels(problem, by_segment, gathered)),
+      columns(problem.columns || (problem.length() <= kernels.short_row && !problem.has(kOffsets))),
       length(problem.length()) {
-  const i64 least =
-      std::max({kChunkElements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
+  // A reduction's chunks grow sooner, as its accuracy does not depend on them.
+  const i64 elements = problem.is_scan() ? kChunkElements
+                                         : std::clamp(length * problem.inner() / 8, kChunkElements,
+                                                      4 * kChunkElements);
+  const i64 least = std::max({elements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
   const bool serial = (kernels.laws & kSerial) && problem.is_scan();
-  chunk = serial ? length : round_up(least, kWholeRuns);
+  chunk = serial ? length : round_up(ceil_div(length, ceil_div(length, least)), kWholeRuns);
   chunks = ceil_div(length, chunk);
   choose_across();
   choose_staging();
@@ -70,40 +85,39 @@ Partition::Partition(const plan::Problem& problem)
 
 void Partition::choose_across() {
   const plan::Dims& kept = problem.kept;
-  const i64 block = problem.axis.back().size * kept.back().size;
-  gathered = problem.axis.rank() > 1 && block < kSmallBlock;
   const plan::Dim* chosen = &kept.back();
-  if (length * kept.back().size < kSmallBlock) {
+  // A scan would have to scatter its results, so it takes few columns in layers.
+  if (length * kept.back().size < kSmallBlock && !(problem.columns && problem.is_scan()) &&
+      problem.program == nullptr) {
     chosen = std::ranges::max_element(kept, {}, &plan::Dim::size);
     if (chosen->size < 4 * kept.back().size) chosen = &kept.back();
   }
   across = *chosen;
-  layout = problem.columns ? kColumns : kRows;
-  if (problem.columns && across.size <= 4 && length * kept.back().size >= kSmallBlock) {
-    const auto narrow = static_cast<Layout>(kColumns + across.size - 1);
-    if (kernels.fold[narrow] != nullptr && problem.axis.rank() == 1) layout = narrow;
-  }
+  const bool narrow = problem.columns && across.size <= kernels.narrow_columns &&
+                      problem.axis.rank() == 1 &&
+                      length * kept.back().size >= std::max<i64>(kSmallBlock, 4 * kernels.lanes);
+  layout = narrow ? kNarrow : columns ? kColumns : kRows;
   for (const plan::Dim& dim : kept) {
     if (&dim != chosen) outer.push_back(dim);
   }
 }
 
 void Partition::choose_staging() {
-  for (const Operand operand : plan::kAllOperands) {
-    if (!problem.has(operand)) continue;
+  for (const Operand operand : problem.operands()) {
+    if (!problem.has(operand) || problem.is_packed(operand)) continue;
     if (!problem.follows_axis(operand)) {
       staged[operand] = operand != kOffsets && ((across.size > 1 && across.stride[operand] != 1) ||
                                                 problem.dtype[operand] != kernels.dtype[operand]);
       continue;
     }
-    const plan::Dim& width = problem.columns ? across : problem.axis.back();
-    const bool may_repeat = operand >= kGain && layout <= kColumns;
+    const plan::Dim& width = columns ? across : problem.axis.back();
+    const bool repeats = may_repeat(problem, operand) && layout != kNarrow;
     const i64 step = width.stride[operand];
-    const bool gaps = (width.size > 1 && step != 1 && !(step == 0 && may_repeat)) ||
-                      (layout > kColumns && problem.axis.back().stride[operand] != across.size);
+    const bool gaps = (width.size > 1 && step != 1 && !(step == 0 && repeats)) ||
+                      (layout == kNarrow && problem.axis.back().stride[operand] != across.size);
     staged[operand] = gaps || problem.dtype[operand] != kernels.dtype[operand] ||
-                      (gathered && !is_result(operand)) ||
-                      (operand == kInput && problem.element != kernels.dtype[kInput]);
+                      (gathered && !plan::is_result(operand)) ||
+                      (problem.casts(operand) && problem.element != kernels.dtype[kInput]);
     buffered |= staged[operand];
   }
 }
@@ -115,41 +129,54 @@ void Partition::choose_groups() {
       std::clamp<i64>(problem.lines() * length / kElementsPerThread, 1, thread_count()));
 
   const i64 states = GroupStates::kBytes / kernels.state_bytes;
-  i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), kStagedElements);
-  if (problem.columns) {
-    if (buffered) most = std::min(most, kStagedElements / kWholeRuns);
-    if (length < kWholeRuns) most = std::min(most, kShortColumns);
+  // The loops widen complex64 seeds and states.
+  const bool complex = plan::part_of(kernels.dtype[kSeed]) != kernels.dtype[kSeed];
+  const int bytes = std::max({plan::size_of(kernels.dtype[problem.lead]),
+                              plan::size_of(problem.dtype[problem.lead]), complex ? 16 : 4});
+  const i64 room = kStagedElements * 4 / bytes;
+  i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), room);
+  // Short rows are turned whole, which reads and writes each of them once.
+  const i64 depth = problem.columns ? std::min(length, kWholeRuns) : length;
+  if (columns) {
+    if (buffered) most = std::min(most, room / depth);
+    if (length < kWholeRuns && !buffered) most = std::min(most, kShortColumns);
   } else {
-    most = std::clamp<i64>((buffered ? kStagedElements : 4 * kChunkElements) / run, 1, most);
-    if (most > kernels.lanes) most -= most % kernels.lanes;
+    most = std::clamp<i64>((buffered ? room : 4 * kChunkElements) / run, 1, most);
   }
+  if (most > kernels.lanes) most -= most % kernels.lanes;
 
   // Too few groups: a reduction shares chunks, which costs nothing. A scan would read them twice,
   // so it first tries smaller groups.
   const i64 outers = outer.count();
   groups_across_ = ceil_div(across.size, most);
   const bool few = threads > 1 && outers * groups_across_ < kGroupsPerThread * threads;
-  split = few && !scan && chunks >= threads;
+  const i64 row_bytes = across.size * plan::size_of(problem.dtype[scan ? kFirst : problem.lead]);
+  const i64 least = !scan                      ? kMinRowBytes / 4
+                    : (kernels.laws & kSerial) ? kMinRowBytes / 2
+                                               : kMinRowBytes;
+  const i64 finest = problem.columns ? std::max<i64>(row_bytes / least, 1) : across.size;
+  const bool wide = problem.columns && finest >= threads;
+  split = few && !scan && chunks >= (wide ? kGroupsPerThread : 1) * threads;
   if (few && !split) {
     const i64 parts = threads / std::gcd<i64>(threads, outers);
-    const i64 finest = problem.columns ? std::max<i64>(across.size / kMinColumns, 1) : across.size;
     groups_across_ = std::max(groups_across_, std::min(round_up(groups_across_, parts), finest));
   }
   group_lines = ceil_div(across.size, groups_across_);
-  if (problem.columns && groups_across_ > 1) group_lines = round_up(group_lines, kernels.lanes);
+  if (columns && groups_across_ > 1) group_lines = round_up(group_lines, kernels.lanes);
   groups_across_ = ceil_div(across.size, group_lines);
   groups = outers * groups_across_;
   split |= groups < threads && chunks > 1;
 
-  const i64 buffer_rows = kStagedElements / group_lines / kWholeRuns * kWholeRuns;
-  piece = !buffered ? length : problem.columns ? buffer_rows : kStagedElements;
+  const i64 buffer_rows =
+      group_lines * length <= room ? length : room / group_lines / kWholeRuns * kWholeRuns;
+  piece = !buffered ? length : columns ? buffer_rows : room;
   if (problem.has(kOffsets)) piece = std::min(piece, kMostFlags);
 }
 
 // Groups of few columns and few positions would cost more to set up than to fold.
 void Partition::choose_layers() {
   const i64 elements = across.size * length;
-  if (!problem.columns || groups_across_ > 1 || outer.rank() == 0 || split || by_segment ||
+  if (!columns || groups_across_ > 1 || outer.rank() == 0 || split || by_segment ||
       std::ranges::count(staged, true) > 0) {
     return;
   }
@@ -173,11 +200,14 @@ Group Partition::group(i64 index) const {
   const i64 line = groups_across_ > 1 ? sibling * group_lines : 0;
   const i64 layer = groups_across_ > 1 ? 0 : sibling * group_layers_;
 
-  Group group{outer.offsets(which), std::min(group_layers_, layers.size - layer),
-              std::min(group_lines, across.size - line), 0};
+  Group group{{},
+              std::min(group_layers_, layers.size - layer),
+              std::min(group_lines, across.size - line),
+              0};
   group.states =
       group.layers * (one_state_per_line() ? group.lines : ceil_div(group.lines, kernels.lanes));
-  for (int operand = 0; operand < kOperands; ++operand) {
+  outer.add_offsets(which, std::span(group.offset).first(problem.operands().size()));
+  for (const Operand operand : problem.operands()) {
     group.offset[operand] += line * across.stride[operand] + layer * layers.stride[operand];
   }
   return group;

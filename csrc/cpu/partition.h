@@ -31,14 +31,15 @@ class Partition {
   // Whether each segment is folded on its own, as it has a seed or a result. Otherwise offsets
   // become flags, a block at a time.
   bool by_segment;
+  // Whether the axis has runs so short that a block should span several of them.
+  bool gathered;
   const Kernels& kernels;
-  plan::Dim across;         // the kept dim that a group's lines lie along
+  bool columns;      // as the loops see the lines, which staging turns if they are short rows
+  plan::Dim across;  // the kept dim that a group's lines lie along
   plan::Dim layers{1, {}};  // one that it may span too, if it has few columns
   plan::Dims outer;         // the other kept dims
   Layout layout;
 
-  // Whether the axis has runs so short that a block should span several of them.
-  bool gathered;
   plan::PerOperand<bool> staged{};
   bool buffered = false;  // whether any that follows the axis is
 
@@ -53,7 +54,7 @@ class Partition {
   // Whether threads share the chunks of a group.
   bool split;
 
-  bool one_state_per_line() const { return problem.is_scan() && !problem.columns; }
+  bool one_state_per_line() const { return ordered_ && !columns; }
 
  private:
   void choose_across();
@@ -61,6 +62,7 @@ class Partition {
   void choose_groups();
   void choose_layers();
 
+  bool ordered_ = problem.is_ordered();
   i64 groups_across_;
   i64 group_layers_ = 1;
   i64 groups_of_layers_ = 1;

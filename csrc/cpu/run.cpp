@@ -88,7 +88,7 @@ class Span {
           chunks_(chunks),
           bytes_(partition_.group(0).states * partition_.kernels.state_bytes),
           scratch_(partition_.groups * chunks * bytes_) {
-      const bool columns = partition_.problem.columns;
+      const bool columns = partition_.columns;
       for_each_task(partition_, partition_.groups * chunks, [&](Walker& walker, i64 task) {
         // Neighbouring groups of columns share pages, so they stay on one thread.
         const i64 group = columns ? task % partition_.groups : task / chunks;
@@ -133,7 +133,7 @@ class Span {
                    GroupStates& carry) const {
     const plan::Problem& problem = partition_.problem;
     const Kernels& kernels = partition_.kernels;
-    const bool one_block = !problem.columns && chunks_ == 1 && length() <= partition_.piece &&
+    const bool one_block = !partition_.columns && chunks_ == 1 && length() <= partition_.piece &&
                            problem.axis.rank() == 1 && !problem.has(kWeight);
     if (one_block && !problem.has(kSeed) && !problem.has(kState)) {
       return walker.scan(group, begin_, end_, nullptr, nullptr);

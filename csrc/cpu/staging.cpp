@@ -23,14 +23,46 @@ void copy_elements(Window to, Window from, i64 rows, i64 width) {
 }  // namespace
 
 void copy_window(Window to, Window from, i64 rows, i64 width, int bytes) {
-  // The inner loop should be long, and then should take the shorter steps through memory.
   constexpr i64 kLongLoop = 8;
-  const bool nearer_down = to.row_stride + from.row_stride < to.step + from.step;
-  if (width < kLongLoop ? rows > width : rows >= kLongLoop && nearer_down) {
+  const auto turn = [&] {
     std::swap(rows, width);
     std::swap(to.row_stride, to.step);
     std::swap(from.row_stride, from.step);
+  };
+  if (width == 1 || (to.step != 1 && to.row_stride == 1 && rows > 1)) turn();
+  if (to.row_stride == width * to.step && from.row_stride == width * from.step) {
+    width *= std::exchange(rows, 1);
   }
+
+  // A vector should hold several elements that are wanted.
+  constexpr i64 kNearStride = 4;
+  if (to.step == 1 && bytes <= 8 && rows * width >= 4 * kLongLoop && from.step > 1) {
+    const auto transpose = instruction_set().transpose;
+    const bool rows_adjoin =
+        from.row_stride > 0 && from.row_stride < std::min(from.step, kNearStride);
+    if (rows > 1 && rows_adjoin &&
+        (width >= kLongLoop || (from.row_stride == 1 && to.row_stride == width))) {
+      return transpose(to, from, rows, width, bytes);
+    }
+    if (from.step <= kNearStride && width >= kLongLoop) {
+      for (i64 row = 0; row < rows; ++row) {
+        transpose({to.data + row * to.row_stride * bytes, 0, 1},
+                  {from.data + row * from.row_stride * bytes, 1, from.step}, 1, width, bytes);
+      }
+      return;
+    }
+  }
+  if (to.step == 1 && from.step == 1 && width >= kLongLoop) {
+    for (i64 row = 0; row < rows; ++row) {
+      std::memcpy(to.data + row * to.row_stride * bytes, from.data + row * from.row_stride * bytes,
+                  width * bytes);
+    }
+    return;
+  }
+
+  // The inner loop should be long, and then should take the shorter steps through memory.
+  const bool nearer_down = to.row_stride + from.row_stride < to.step + from.step;
+  if (width < kLongLoop ? rows > width : rows >= kLongLoop && nearer_down) turn();
   switch (bytes) {
     case 1: return copy_elements<1>(to, from, rows, width);
     case 2: return copy_elements<2>(to, from, rows, width);

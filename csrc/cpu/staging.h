@@ -6,18 +6,13 @@
 
 namespace lanefold::cpu {
 
-// The most elements of a staged block. The buffers of one block stay in the nearest caches.
-inline constexpr i64 kStagedElements = 2048;
+// The most elements of a staged block, if they take 4 bytes or fewer. The buffers of one block stay
+// in the nearest caches.
+inline constexpr i64 kStagedElements = 4096;
 
+// Positions are wider than the elements that they are of.
 struct Buffer {
-  alignas(64) std::byte bytes[kStagedElements * sizeof(Pair<double>)];
-};
-
-// Part of a tensor, with strides in elements.
-struct Window {
-  std::byte* data;
-  i64 row_stride;
-  i64 step;
+  alignas(64) std::byte bytes[kStagedElements * sizeof(double)];
 };
 
 // Copies `rows` x `width` elements of `bytes` each.

@@ -24,14 +24,20 @@ Walker::Walker(const Partition& partition)
       kernels_(partition.kernels),
       block_(problem_) {}
 
+std::byte* Walker::buffer(Operand operand) {
+  if (operand < kMoreResults) return buffer_[operand == kSeed ? kInput : operand].bytes;
+  if (!more_buffers_) more_buffers_.emplace((kOperands - kMoreResults) * sizeof(Buffer));
+  return more_buffers_->data() + (operand - kMoreResults) * sizeof(Buffer);
+}
+
 Window Walker::window(Operand operand, const Group& group, i64 place) const {
   const plan::Dims& axis = problem_.axis;
   const i64 along = axis.back().stride[operand];
   const i64 across = partition_.across.stride[operand];
   const i64 offset =
-      group.offset[operand] + (axis.rank() == 1 ? place * along : axis.offsets(place)[operand]);
+      group.offset[operand] + (axis.rank() == 1 ? place * along : axis.offset(place, operand));
   std::byte* data = problem_.data[operand] + offset * size_of(problem_.dtype[operand]);
-  return problem_.columns ? Window{data, along, across} : Window{data, across, along};
+  return partition_.columns ? Window{data, along, across} : Window{data, across, along};
 }
 
 Window Walker::end_window(Operand operand, const Group& group, i64 segment) const {
@@ -56,10 +62,12 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
 
   block_.position = begin;
   block_.layers = group.layers;
-  block_.rows = problem_.columns ? count : group.lines;
-  block_.width = problem_.columns ? group.lines : count;
+  block_.rows = partition_.columns ? count : group.lines;
+  block_.width = partition_.columns ? group.lines : count;
   const i64 place = place_of(begin, count);
-  block_.plane[kInput] = input(kInput, group, place, count);
+  for (int k = 0; k < problem_.inputs; ++k) {
+    block_.plane[plan::input_operand(k)] = input(plan::input_operand(k), group, place, count);
+  }
   if (kernels_.laws & kGated) block_.plane[kGain] = input(kGain, group, place, count);
   if (kernels_.laws & kAdjoint) {
     block_.plane[kWeight] =
@@ -76,12 +84,13 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
 Plane Walker::input(Operand operand, const Group& group, i64 place, i64 count) {
   const Window from = window(operand, group, place);
   // A lone row passes for one of a dense batch, so that it takes the same path.
-  const bool lone = !problem_.columns && partition_.across.size == 1;
+  const bool lone = !partition_.columns && partition_.across.size == 1;
   const Plane plane{from.data, lone ? block_.width : from.row_stride,
-                    partition_.layers.stride[operand], operand >= kGain && from.step == 0};
+                    partition_.layers.stride[operand],
+                    from.step == 0 && may_repeat(problem_, operand)};
   if (!partition_.staged[operand]) return plane;
 
-  const bool narrow = partition_.layout > kColumns;
+  const bool narrow = partition_.layout == kNarrow;
   const bool gaps = partition_.gathered || (plane.repeats ? narrow : from.step != 1) ||
                     (narrow && from.row_stride != block_.width);
   if (gaps)
@@ -97,11 +106,11 @@ Plane Walker::gather(Operand operand, const Group& group, i64 place, i64 count) 
   const int bytes = size_of(problem_.dtype[operand]);
   const plan::Dims& axis = problem_.axis;
   const i64 run = axis.back().size;
-  const i64 pitch = problem_.columns ? block_.width : 1;  // of a position in the buffer
+  const i64 pitch = partition_.columns ? block_.width : 1;  // of a position in the buffer
   for (i64 done = 0; done < count;) {
     const i64 position = place + done;
     const Window source = window(operand, group, position);
-    std::byte* target = buffer_[operand].bytes + done * pitch * bytes;
+    std::byte* target = buffer(operand) + done * pitch * bytes;
     i64 taken = std::min(count - done, run - position % run);
     if (group.lines == 1 && taken == run && axis.rank() > 1) {
       // A lone line takes many short runs in one copy.
@@ -112,22 +121,22 @@ Plane Walker::gather(Operand operand, const Group& group, i64 place, i64 count) 
                   bytes);
       taken *= runs;
     } else {
-      copy_window({target, block_.width, 1}, source, problem_.columns ? taken : group.lines,
-                  problem_.columns ? group.lines : taken, bytes);
+      copy_window({target, block_.width, 1}, source, partition_.columns ? taken : group.lines,
+                  partition_.columns ? group.lines : taken, bytes);
     }
     done += taken;
   }
-  return {buffer_[operand].bytes, block_.width};
+  return {buffer(operand), block_.width};
 }
 
 // The input is cast twice if the loops hold it wider than `dtype=` asks. The result lies in the
 // operand's own buffer, as the next operand may need the spare one.
 Plane Walker::convert(Operand operand, Plane plane, i64 rows, i64 width) {
-  const Plane own{buffer_[operand == kSeed ? kInput : operand].bytes, width};
+  const Plane own{buffer(operand), width};
   const Plane spare{spare_.bytes, width};
   plan::Dtype dtype = problem_.dtype[operand];
   for (const plan::Dtype next :
-       {operand == kInput ? problem_.element : dtype, kernels_.dtype[operand]}) {
+       {problem_.casts(operand) ? problem_.element : dtype, kernels_.dtype[operand]}) {
     if (next == dtype) continue;
     const Plane free = plane.data == own.data ? spare : own;
     convert_plane(free, next, plane, dtype, rows, width);
@@ -141,7 +150,7 @@ Plane Walker::convert(Operand operand, Plane plane, i64 rows, i64 width) {
 
 // A reverse scan meets a segment at its last element.
 Plane Walker::heads(i64 place, i64 count) {
-  std::byte* flags = buffer_[kFlags].bytes;
+  std::byte* flags = buffer(kFlags);
   std::memset(flags, 0, count);
   const i64 first = place + (problem_.reverse ? 1 : 0);
   for (i64 k = problem_.first_offset_from(first); k <= problem_.segments; ++k) {
@@ -149,11 +158,11 @@ Plane Walker::heads(i64 place, i64 count) {
     if (head >= count) break;
     flags[head] = std::byte{1};
   }
-  return {flags, problem_.columns ? 1 : 0, 0, problem_.columns};
+  return {flags, partition_.columns ? 1 : 0, 0, partition_.columns};
 }
 
 Plane Walker::output(Operand operand, Window target) {
-  if (partition_.staged[operand]) return {buffer_[operand].bytes, block_.width};
+  if (partition_.staged[operand]) return {buffer(operand), block_.width};
   return {target.data, target.row_stride, partition_.layers.stride[operand]};
 }
 
@@ -161,11 +170,8 @@ void Walker::deliver(Operand operand, Plane plane, Window target, i64 rows, i64 
   if (!partition_.staged[operand]) return;
   const plan::Dtype dtype = problem_.dtype[operand];
   if (dtype != kernels_.dtype[operand]) {
-    const bool wraps = problem_.fold == plan::Fold::kTotal ||
-                       problem_.fold == plan::Fold::kCumsum || problem_.fold == plan::Fold::kProd ||
-                       problem_.fold == plan::Fold::kCumprod;
     // The identity of an extreme that is held wide lies beyond the range of its elements.
-    if (!wraps && kernels_.dtype[operand] == plan::Dtype::kLong)
+    if (kernels_.dtype[operand] == plan::Dtype::kLong && !(kernels_.laws & kWrapping))
       clamp_to(problem_.element, plane, rows * width);
     const Plane cast =
         target.step == 1 ? Plane{target.data, target.row_stride} : Plane{spare_.bytes, width};
@@ -191,14 +197,12 @@ void Walker::scan(const Group& group, i64 begin, i64 end, void* states, const vo
     const auto target = [&](Operand result) {
       return window(result, group, place_of(begin, count));
     };
-    for (const Operand result : {kFirst, kSecond}) {
-      if (problem_.has(result)) block_.plane[result] = output(result, target(result));
-    }
+    for_each_result([&](Operand result) { block_.plane[result] = output(result, target(result)); });
     kernels_.fold[partition_.layout](block_, states, carries);
-    for (const Operand result : {kFirst, kSecond}) {
-      if (!partition_.staged[result]) continue;
-      deliver(result, block_.plane[result], target(result), block_.rows, block_.width);
-    }
+    for_each_result([&](Operand result) {
+      if (partition_.staged[result])
+        deliver(result, block_.plane[result], target(result), block_.rows, block_.width);
+    });
     begin += count;
   }
 }
@@ -208,36 +212,39 @@ void Walker::shape_ends(const Group& group) {
   block_.width = partition_.one_state_per_line() ? 1 : group.lines;
 }
 
+Plane Walker::end_plane(Operand operand, Window window) {
+  Plane plane = output(operand, window);
+  plane.pitch = partition_.staged[operand] ? 1 : window.step;
+  if (partition_.one_state_per_line()) plane.layer_pitch = plane.pitch;
+  return plane;
+}
+
 void Walker::start(const Group& group, i64 segment, void* states) {
   if (!problem_.has(kSeed)) return kernels_.clear(states, group.states);
   const Window from = end_window(kSeed, group, segment);
-  Plane plane{from.data, 0, partition_.layers.stride[kSeed]};
+  Plane& plane = block_.plane[kSeed] = end_plane(kSeed, from);
   if (partition_.staged[kSeed]) {
     copy_window({spare_.bytes, 0, 1}, from, 1, group.lines, size_of(problem_.dtype[kSeed]));
-    plane = convert(kSeed, {spare_.bytes, 0}, 1, group.lines);
+    plane.data = convert(kSeed, {spare_.bytes, 0}, 1, group.lines).data;
   }
-  if (partition_.one_state_per_line()) plane.layer_pitch = 1;
   shape_ends(group);
-  block_.plane[kSeed] = plane;
   kernels_.seed(block_, states);
 }
 
 void Walker::finish(const Group& group, i64 segment, const void* states) {
-  const auto is_end = [&](Operand result) {
-    return problem_.has(result) && !problem_.follows_axis(result);
-  };
   if (problem_.is_scan() && !problem_.has(kState)) return;
+  const auto for_each_end = [&](auto visit) {
+    problem_.is_scan() ? visit(kState) : for_each_result(visit);
+  };
   shape_ends(group);
-  for (const Operand result : {kFirst, kSecond, kState}) {
-    if (!is_end(result)) continue;
-    block_.plane[result] = output(result, end_window(result, group, segment));
-    if (partition_.one_state_per_line()) block_.plane[result].layer_pitch = 1;
-  }
+  for_each_end([&](Operand result) {
+    block_.plane[result] = end_plane(result, end_window(result, group, segment));
+  });
   kernels_.finish(block_, states);
-  for (const Operand result : {kFirst, kSecond, kState}) {
-    if (!is_end(result) || !partition_.staged[result]) continue;
-    deliver(result, block_.plane[result], end_window(result, group, segment), 1, group.lines);
-  }
+  for_each_end([&](Operand result) {
+    if (partition_.staged[result])
+      deliver(result, block_.plane[result], end_window(result, group, segment), 1, group.lines);
+  });
 }
 
 }  // namespace lanefold::cpu

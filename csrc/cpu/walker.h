@@ -2,6 +2,9 @@
 // need it, and calls the loops.
 #pragma once
 
+#include <optional>
+
+#include "cpu/host.h"
 #include "cpu/partition.h"
 #include "cpu/staging.h"
 
@@ -19,6 +22,14 @@ class Walker {
   void finish(const Group& group, i64 segment, const void* states);
 
  private:
+  // Calls `visit(operand)` for each result that there is, the state aside.
+  template <class Visitor>
+  void for_each_result(Visitor visit) const {
+    for (int k = 0; k < problem_.results; ++k) {
+      if (problem_.has(plan::result_operand(k))) visit(plan::result_operand(k));
+    }
+  }
+
   // Takes as many positions as make one block, and returns how many that is.
   i64 read(const Group& group, i64 begin, i64 end);
   // Where the `count` positions from `begin` start in memory.
@@ -32,10 +43,12 @@ class Walker {
   // Takes a result from where the loop left it to its tensor.
   void deliver(Operand operand, Plane plane, Window target, i64 rows, i64 width);
 
+  std::byte* buffer(Operand operand);
   Window window(Operand operand, const Group& group, i64 place) const;
   Window end_window(Operand operand, const Group& group, i64 segment) const;
   // For the loops that seed and finish states.
   void shape_ends(const Group& group);
+  Plane end_plane(Operand operand, Window window);
 
   const Partition& partition_;
   const plan::Problem& problem_;
@@ -44,6 +57,7 @@ class Walker {
   // Seeds and states are staged while no input is.
   std::array<Buffer, kSeed> buffer_;
   Buffer spare_;
+  std::optional<Scratch> more_buffers_;  // for a program's operands
 };
 
 }  // namespace lanefold::cpu

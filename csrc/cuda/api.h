@@ -4,11 +4,11 @@
 
 #include <cstddef>
 
-#include "gpu/library.h"
+#include "jit/library.h"
 
 namespace lanefold::cuda {
 
-using gpu::Library;
+using jit::Library;
 using Handle = void*;
 
 // Every entry point but nvrtcGetErrorString returns a status, which is 0 for success.

@@ -5,7 +5,7 @@
 
 namespace lanefold::cuda {
 
-Compiler::Compiler(const std::string& nvrtc_library, gpu::DiskCache cache)
+Compiler::Compiler(const std::string& nvrtc_library, jit::DiskCache cache)
     : nvrtc_{Library(nvrtc_library)}, cache_(std::move(cache)) {
   int major = 0;
   int minor = 0;
@@ -18,7 +18,7 @@ Compiler::Compiler(const std::string& nvrtc_library, gpu::DiskCache cache)
 }
 
 void Compiler::check(int status) const {
-  if (status != 0) throw gpu::BuildError(nvrtc_.nvrtcGetErrorString(status));
+  if (status != 0) throw jit::BuildError(nvrtc_.nvrtcGetErrorString(status));
 }
 
 std::string Compiler::compile(const std::string& source, const std::string& name,
@@ -26,7 +26,7 @@ std::string Compiler::compile(const std::string& source, const std::string& name
   // NVRTC lists its architectures in rising order.
   const auto newer = std::ranges::upper_bound(architectures_, architecture);
   if (newer == architectures_.begin()) {
-    throw gpu::BuildError("NVRTC " + version_ + " is too new for sm_" +
+    throw jit::BuildError("NVRTC " + version_ + " is too new for sm_" +
                           std::to_string(architecture));
   }
   const bool native = newer[-1] == architecture;
@@ -50,7 +50,7 @@ std::string Compiler::compile(const std::string& source, const std::string& name
     return text;
   };
   if (const int status = nvrtc_.nvrtcCompileProgram(program, options.size(), options.data())) {
-    throw gpu::BuildError(name + " did not compile: " + nvrtc_.nvrtcGetErrorString(status) + "\n" +
+    throw jit::BuildError(name + " did not compile: " + nvrtc_.nvrtcGetErrorString(status) + "\n" +
                           fetch(nvrtc_.nvrtcGetProgramLogSize, nvrtc_.nvrtcGetProgramLog));
   }
   std::string image = native ? fetch(nvrtc_.nvrtcGetCUBINSize, nvrtc_.nvrtcGetCUBIN)

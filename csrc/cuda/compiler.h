@@ -4,14 +4,14 @@
 #include <vector>
 
 #include "cuda/api.h"
-#include "gpu/disk_cache.h"
 #include "gpu/runtime.h"
+#include "jit/disk_cache.h"
 
 namespace lanefold::cuda {
 
 class Compiler {
  public:
-  Compiler(const std::string& nvrtc_library, gpu::DiskCache cache);
+  Compiler(const std::string& nvrtc_library, jit::DiskCache cache);
 
   // Machine code for `architecture` (90 for sm_90) or, if this NVRTC is older than the GPU, PTX for
   // the driver to finish. Throws BuildError with the compiler's log.
@@ -21,7 +21,7 @@ class Compiler {
   void check(int status) const;
 
   Nvrtc nvrtc_;
-  gpu::DiskCache cache_;
+  jit::DiskCache cache_;
   std::string version_;
   std::vector<int> architectures_;
 };

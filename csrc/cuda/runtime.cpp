@@ -54,7 +54,7 @@ gpu::Function Runtime::build(const std::string& source, const std::string& name)
   int status = driver_.cuModuleLoadData(&module, image.c_str());
   if (status == 0) status = driver_.cuModuleGetFunction(&function, module, name.c_str());
   check(driver_.cuThreadExchangeStreamCaptureMode(&mode));
-  check<gpu::BuildError>(status);
+  check<jit::BuildError>(status);
   return function;
 }
 
@@ -63,11 +63,11 @@ void Runtime::clear(gpu::Buffer buffer, gpu::Stream stream) {
   check(driver_.cuMemsetD8Async(buffer.data, 0, buffer.bytes, stream));
 }
 
-void Runtime::launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+void Runtime::launch(gpu::Function function, i64 blocks, int threads, gpu::Buffers buffers,
                      std::span<const i64> arguments, gpu::Stream stream) {
   bind_context();
   // The driver copies each parameter from where these point.
-  std::array<void*, std::tuple_size_v<gpu::Buffers>> pointers{};
+  std::array<void*, kOperands + 1> pointers{};
   std::ranges::transform(buffers, pointers.begin(), &gpu::Buffer::data);
   std::array<void*, 2> parameters{static_cast<void*>(pointers.data()),
                                   const_cast<i64*>(arguments.data())};

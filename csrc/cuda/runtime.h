@@ -15,7 +15,7 @@ class Runtime final : public gpu::Runtime {
   std::string_view library() const override;
   gpu::Function build(const std::string& source, const std::string& name) override;
   void clear(gpu::Buffer buffer, gpu::Stream stream) override;
-  void launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+  void launch(gpu::Function function, i64 blocks, int threads, gpu::Buffers buffers,
               std::span<const i64> arguments, gpu::Stream stream) override;
 
  private:

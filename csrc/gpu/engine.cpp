@@ -5,16 +5,6 @@
 
 namespace lanefold::gpu {
 
-template <class Key, class Value>
-template <class Make>
-Value Engine::Once<Key, Value>::get(const Key& key, Make make) {
-  std::unique_lock lookup(lookup_);
-  Entry& entry = entries_[key];
-  lookup.unlock();
-  const std::scoped_lock making(entry.making);
-  return entry.value ? *entry.value : entry.value.emplace(make());
-}
-
 void Engine::run(const plan::KernelSpecs& specs, const plan::Problem& problem,
                  const std::function<Buffer(i64)>& allocate, Stream stream) {
   const plan::Plan plan = plan::make_plan(specs, problem, device().grouping);
@@ -27,14 +17,17 @@ void Engine::run(const plan::KernelSpecs& specs, const plan::Problem& problem,
     }));
   }
 
-  Buffers buffers{};
-  for (const Operand operand : plan::kAllOperands) {
-    if (problem.tensor[operand] == nullptr) continue;
-    buffers[operand] = {problem.data[operand], problem.extent(operand), problem.tensor[operand]};
+  std::array<Buffer, kOperands + 1> room;
+  const std::span<Buffer> buffers(room.data(), problem.operands().size() + 1);
+  for (const Operand operand : problem.operands()) {
+    const void* tensor = problem.tensor[operand];
+    buffers[operand] = tensor == nullptr
+                           ? Buffer{}
+                           : Buffer{problem.data[operand], problem.extent(operand), tensor};
   }
-  if (plan.scratch_bytes > 0) buffers[kScratch] = allocate(plan.scratch_bytes);
+  buffers.back() = plan.scratch_bytes > 0 ? allocate(plan.scratch_bytes) : Buffer{};
 
-  if (plan.clear_scratch) runtime_.clear(buffers[kScratch], stream);
+  if (plan.clear_scratch) runtime_.clear(buffers.back(), stream);
   for (const plan::Launch& launch : plan.launches) {
     runtime_.launch(functions[launch.kernel], launch.blocks, specs[launch.kernel].threads, buffers,
                     plan::arguments(problem, plan, launch), stream);
@@ -46,7 +39,7 @@ void Engine::check_once(const plan::KernelSpecs& specs, const std::function<void
     try {
       check();
       return nullptr;
-    } catch (const BuildError&) {
+    } catch (const jit::BuildError&) {
       return std::current_exception();
     }
   });

@@ -3,11 +3,9 @@
 
 #include <exception>
 #include <functional>
-#include <map>
-#include <mutex>
-#include <optional>
 
 #include "gpu/runtime.h"
+#include "jit/once.h"
 #include "plan/kernels.h"
 
 namespace lanefold::gpu {
@@ -28,25 +26,9 @@ class Engine {
   void check_once(const plan::KernelSpecs& specs, const std::function<void()>& check);
 
  private:
-  // A value that is made once for each key. Making one holds up only those who want the same.
-  template <class Key, class Value>
-  class Once {
-   public:
-    template <class Make>
-    Value get(const Key& key, Make make);
-
-   private:
-    struct Entry {
-      std::mutex making;
-      std::optional<Value> value;
-    };
-    std::mutex lookup_;
-    std::map<Key, Entry> entries_;
-  };
-
   Runtime& runtime_;
-  Once<plan::KernelSpec, Function> functions_;
-  Once<plan::KernelSpecs, std::exception_ptr> verdicts_;
+  jit::Once<plan::KernelSpec, Function> functions_;
+  jit::Once<plan::KernelSpecs, std::exception_ptr> verdicts_;
 };
 
 }  // namespace lanefold::gpu

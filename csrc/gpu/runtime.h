@@ -1,34 +1,27 @@
 // What a GPU vendor's back end supplies. One Runtime stands for one device.
 #pragma once
 
-#include <array>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include "jit/error.h"
 #include "kernels/arguments.h"
 #include "plan/device.h"
 
 namespace lanefold::gpu {
 
-// Device memory that a kernel may touch: the operands, then scratch.
+// Device memory that a kernel may touch: as many operands as it has, then scratch.
 struct Buffer {
   void* data;
   i64 bytes;
   const void* tensor;  // the at::Tensor that begins at `data`, for a runtime that binds tensors
 };
-using Buffers = std::array<Buffer, kOperands + 1>;
-inline constexpr int kScratch = kOperands;
+using Buffers = std::span<const Buffer>;
 
 // Handles that only their runtime understands.
 using Function = void*;
 using Stream = void*;
-
-// A kernel could not be had. Nothing has been launched when this is thrown.
-struct BuildError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 class Runtime {
  public:
@@ -40,7 +33,7 @@ class Runtime {
   virtual Function build(const std::string& source, const std::string& name) = 0;
 
   virtual void clear(Buffer buffer, Stream stream) = 0;
-  virtual void launch(Function function, i64 blocks, int threads, const Buffers& buffers,
+  virtual void launch(Function function, i64 blocks, int threads, Buffers buffers,
                       std::span<const i64> arguments, Stream stream) = 0;
 };
 

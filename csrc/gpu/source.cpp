@@ -2,6 +2,8 @@
 
 #include <sstream>
 
+#include "plan/program.h"
+
 namespace lanefold::gpu {
 namespace {
 
@@ -9,9 +11,7 @@ namespace {
 #define LF_SECOND_WORD(first, second) #second,
 constexpr const char* kKernelStructs[] = {LF_KERNELS(LF_FIRST_WORD)};
 constexpr const char* kKernelNames[] = {LF_KERNELS(LF_SECOND_WORD)};
-constexpr const char* kFoldNames[] = {LF_FOLDS(LF_FIRST_WORD)};
 constexpr const char* kDtypeNames[] = {LF_DTYPES(LF_FIRST_WORD)};
-constexpr const char* kTypeNames[] = {LF_DTYPES(LF_SECOND_WORD)};
 #undef LF_FIRST_WORD
 #undef LF_SECOND_WORD
 constexpr const char* kOperandNames[] = {"Input",  "First", "Second", "State",  "Gain",
@@ -26,17 +26,46 @@ const char* name(const char* const* names, Enum value) {
   return names[static_cast<int>(value)];
 }
 
+constexpr const char* kProgramLibrary =
+#include "program_library.inc"  // written by setup.py
+    ;
+
+std::string port(const plan::KernelSpec& spec, Operand operand) {
+  const std::string which = operand < kMoreResults ? std::string("k") + kOperandNames[operand]
+                                                   : "Operand(" + std::to_string(operand) + ")";
+  return std::string("Port<") + name_of(spec.dtype[operand]) + ", " + which + ", " +
+         name(kAccessNames, spec.access[operand]) + ", " + std::to_string(spec.pack[operand]) + ">";
+}
+
+// See kernels/program.h.
+std::string port_or_ports(const plan::KernelSpec& spec, Operand operand) {
+  const auto ports = [&](Operand (*nth)(int), int count) {
+    std::string list;
+    for (int k = 0; k < count; ++k) list.append(k > 0 ? ", " : "").append(port(spec, nth(k)));
+    return "Ports<" + list + ">";
+  };
+  if (spec.program != nullptr && operand == kInput) {
+    return ports(plan::input_operand, static_cast<int>(spec.program->inputs.size()));
+  }
+  if (!is_own(spec.fold) || operand == kFlags || operand == kOffsets) return port(spec, operand);
+  if (operand == kSeed || operand == kState) return "Packed<" + port(spec, operand) + ">";
+  return ports(plan::result_operand, operand == kFirst ? spec.program->results : 0);
+}
+
 }  // namespace
 
 std::string kernel_name(const plan::KernelSpec& spec) {
-  return std::string("lanefold_") + name(kKernelNames, spec.kernel) + "_" +
-         name(kFoldNames, spec.fold) + "_" + name(kDtypeNames, spec.element);
+  return std::string("lanefold_") + name(kKernelNames, spec.kernel) + "_" + name_of(spec.fold) +
+         "_" + name(kDtypeNames, spec.element);
 }
 
 std::string entry_source(const plan::KernelSpec& spec) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
-  out << std::boolalpha << "using namespace lanefold;\nstruct Config {\n";
+  const plan::Program* program = spec.program;
+  out << std::boolalpha << (program != nullptr ? kProgramLibrary : "")
+      << "using namespace lanefold;\n"
+      << (program != nullptr ? program->source : "") << "struct Config {\n";
   const auto alias = [&](const std::string& alias, const std::string& type) {
     out << "  using " << alias << " = " << type << ";\n";
   };
@@ -44,15 +73,19 @@ std::string entry_source(const plan::KernelSpec& spec) {
     out << "  LF_CONST " << type << " k" << constant << " = " << value << ";\n";
   };
 
-  alias("Element", name(kTypeNames, spec.element));
+  if (program != nullptr) alias("Program", "UserProgram");
+  alias("Element", name_of(spec.element));
   alias("Index", spec.wide_index ? "i64" : "i32");
-  alias("Fold", std::string("Monoids<Element, GpuTarget<Index>>::") + name(kFoldNames, spec.fold));
+  alias("Fold", is_own(spec.fold)
+                    ? "Own<Program, ScalarLanes, Index>"
+                    : std::string("Monoids<Element, GpuTarget<Index>>::") + name_of(spec.fold));
   out << "  using Monoid = Wrapped<Fold, " << spec.masked << ", " << spec.segmented << ">;\n";
-  for (const Operand operand : plan::kAllOperands) {
-    out << "  using " << kOperandNames[operand] << " = Port<"
-        << name(kTypeNames, spec.dtype[operand]) << ", k" << kOperandNames[operand] << ", "
-        << name(kAccessNames, spec.access[operand]) << ", " << int{spec.pack[operand]} << ">;\n";
+  for (const Operand operand : plan::operands_of(nullptr)) {
+    alias(kOperandNames[operand], port_or_ports(spec, operand));
   }
+  const size_t operands = plan::operands_of(program).size();
+  constant("int", "Operands", operands);
+  constant("int", "Numbers", program != nullptr ? program->numbers.size() : 0);
   constant("Schedule", "Schedule", name(kScheduleNames, spec.schedule));
   constant("bool", "Columns", spec.columns);
   constant("bool", "Reverse", spec.reverse);
@@ -73,7 +106,9 @@ std::string entry_source(const plan::KernelSpec& spec) {
   constant("int", "Rounds", spec.rounds);
   constant("int", "Levels", spec.levels);
   constant("int", "Fanout", spec.fanout);
-  out << "};\nLF_ENTRY(" << kernel_name(spec) << ", " << name(kKernelStructs, spec.kernel)
+  out << "};\n#define LF_SLOTS(X)";
+  for (size_t slot = 0; slot <= operands; ++slot) out << " X(" << slot << ")";
+  out << "\nLF_ENTRY(" << kernel_name(spec) << ", " << name(kKernelStructs, spec.kernel)
       << ", Config)\n";
   return out.str();
 }

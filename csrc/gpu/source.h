@@ -10,7 +10,7 @@ namespace lanefold::gpu {
 // As profilers show it, such as lanefold_scan_Cumsum_Float.
 std::string kernel_name(const plan::KernelSpec& spec);
 
-// The configuration and the entry point.
+// The user's program if there is one, the configuration and the entry point.
 std::string entry_source(const plan::KernelSpec& spec);
 
 }  // namespace lanefold::gpu

@@ -9,7 +9,7 @@
 namespace lanefold {
 
 template <class C>
-using Args = Arguments<C::kKeptRank, C::kAxisRank>;
+using Args = Arguments<C::kOperands, C::kNumbers, C::kKeptRank, C::kAxisRank>;
 
 // A kernel's way to one operand, in packs of N elements.
 template <class T, Operand kItsOperand, Access kItsAccess, int N>
@@ -24,17 +24,19 @@ struct Port {
 
 template <class C>
 struct Buffers {
-  LF_GLOBAL const typename C::Input::Type* input;
-  LF_GLOBAL typename C::First::Type* first;
-  LF_GLOBAL typename C::Second::Type* second;
-  LF_GLOBAL typename C::State::Type* state;
-  LF_GLOBAL const typename C::Gain::Type* gain;
-  LF_GLOBAL const typename C::Weight::Type* weight;
-  LF_GLOBAL const typename C::Flags::Type* flags;
-  LF_GLOBAL const typename C::Seed::Type* seed;
-  LF_GLOBAL const typename C::Offsets::Type* offsets;
-  LF_GLOBAL u64* scratch;
+  LF_GLOBAL u8* operand[C::kOperands];
+  LF_GLOBAL u8* scratch;
 };
+
+template <class P, class C>
+LF_FN LF_GLOBAL typename P::Type* data_of(Buffers<C> buffers) {
+  return reinterpret_cast<LF_GLOBAL typename P::Type*>(buffers.operand[P::kOperand]);
+}
+
+template <class T, class C>
+LF_FN LF_GLOBAL T* scratch_of(Buffers<C> buffers) {
+  return reinterpret_cast<LF_GLOBAL T*>(buffers.scratch);
+}
 
 template <class I>
 struct Division {
@@ -51,8 +53,8 @@ LF_FN Division<I> divide(I n, LF_CONSTANT Divisor& d) {
 }
 
 // The offset of a row-major index.
-template <int kRank, class I>
-LF_FN i64 offset_of(I index, LF_CONSTANT Extent* dims, Operand operand) {
+template <int kRank, class I, int N>
+LF_FN i64 offset_of(I index, LF_CONSTANT Extent<N>* dims, Operand operand) {
   i64 offset = 0;
   LF_UNROLL
   for (int d = kRank - 1; d > 0; --d) {

@@ -17,10 +17,11 @@ enum Operand : int {
   kFlags,   // the heads of a scan's segments, or the elements that a reduction keeps
   kSeed,    // the initial value
   kOffsets,
-  kOperands
+  // Only a user's program has the rest.
+  kMoreResults,
+  kMoreInputs = kMoreResults + 6,
+  kOperands = kMoreInputs + 11
 };
-
-LF_FN bool is_result(Operand operand) { return operand >= kFirst && operand <= kState; }
 
 // How a kernel reaches an operand.
 enum Access : u8 {
@@ -28,9 +29,9 @@ enum Access : u8 {
   kAlong,      // by aligned packs that lie along the axis
   kAcross,     // by aligned packs that lie across lines
   kFlat,       // a tile is one stretch of memory, at any alignment
-  kUnaligned,  // by packs put together from single elements
-  kDirect,     // each thread moves its own elements, with no stage
-  kConstant,   // it is the same all along a line
+  kUnaligned,  // by packs put together from adjacent elements
+  kDirect,     // each thread moves its own elements, with no stage and at any stride
+  kConstant,   // it is the same all along a line, or in a reduction all through a pack
   kImmediate,  // it is one number, which comes in the arguments
   kEnds,       // it has one element for each line, or for each segment of a line
 };
@@ -55,9 +56,10 @@ struct Divisor {
   i64 shift;
 };
 
+template <int N>
 struct Extent {
   Divisor size;
-  i64 stride[kOperands];
+  i64 stride[N];
 };
 
 struct Geometry {
@@ -69,17 +71,12 @@ struct Geometry {
   Divisor parts;
   i64 level;  // of the tree of tiles, for a launch that totals one
 
-  // For `kDense`: the lines that are interleaved. For `kFlat`: each operand's address in elements,
-  // modulo 16 bytes.
-  Divisor inner;
-  i64 phase[kOperands];
-
+  Divisor inner;  // for `kDense`: the lines that are interleaved
   i64 segments;
-  i64 segment_stride[kOperands];
 
   // See `Finish`. The parameter comes as the bits of a Value.
   i64 parameter;
-  i64 root;
+  i64 variant;
   i64 counts;
 
   // For `kImmediate`, as they would lie in memory.
@@ -87,11 +84,15 @@ struct Geometry {
   i64 seed[2];
 };
 
-template <int kKeptRank, int kAxisRank>
+// For the first N operands.
+template <int N, int kNumbers, int kKeptRank, int kAxisRank>
 struct Arguments {
   Geometry geometry;
-  Extent kept[kKeptRank];
-  Extent axis[kAxisRank];
+  i64 phase[N];  // for `kFlat`: the address in elements, modulo 16 bytes
+  i64 segment_stride[N];
+  Array<i64, (kNumbers > 0 ? kNumbers : 1)> numbers;  // of a user's program
+  Extent<N> kept[kKeptRank];
+  Extent<N> axis[kAxisRank];
 };
 
 }  // namespace lanefold

@@ -1,5 +1,6 @@
 // Scans and reductions over a team: a power-of-two number of threads, within a warp or across
-// several. Every thread of the block takes part, each with its own team. Operands stay in order.
+// several, or else a whole block of any size. Every thread of the block takes part, each with its
+// own team. Operands stay in order.
 #pragma once
 
 #include "monoids/wrappers.h"
@@ -8,9 +9,10 @@ namespace lanefold {
 
 enum : u32 { kWarpSize = 32 };
 
+// Rounded up.
 template <int N>
 struct Log2 {
-  LF_CONST int kValue = 1 + Log2<N / 2>::kValue;
+  LF_CONST int kValue = 1 + Log2<(N + 1) / 2>::kValue;
 };
 template <>
 struct Log2<1> {
@@ -92,20 +94,21 @@ struct TeamScan {
   LF_CONST u32 kReach = kTeam * kStride;
   LF_CONST u32 kPitch = kStride < kWarpSize ? kWarpSize : kStride;
   // A team has this many threads in each of this many warps.
-  LF_CONST u32 kLanes = kReach < kPitch ? kTeam : kPitch / kStride;
-  LF_CONST u32 kWarps = kTeam / kLanes;
+  LF_CONST u32 kLanes = kReach < kPitch ? 1 << Log2<kTeam>::kValue : kPitch / kStride;
+  LF_CONST u32 kWarps = (kTeam + kLanes - 1) / kLanes;
+  LF_CONST bool kRagged = kTeam % kLanes != 0;
   LF_CONST int kLaneLevels = Log2<kLanes>::kValue;
   LF_CONST int kLevels = kLaneLevels + (kWarps > 1 ? 1 : 0);
 
   // A barrier must separate two scans that use the same one.
   struct Shared {
-    State warp_total[kWarps > 1 ? kThreads / kLanes : 1];
+    State warp_total[kWarps > 1 ? kThreads / kTeam * kWarps : 1];
   };
 
-  // Pushes the first kLevels carries, and returns the team's total to all of it.
+  // The part within a warp. It pushes the first kLaneLevels carries, and returns the inclusive
+  // scan.
   template <int N>
-  static LF_FN State scan(State state, LF_THREAD Carries<M, N>& carries, LF_SHARED Shared& shared,
-                          u32 tid) {
+  static LF_FN State scan_lanes(State state, LF_THREAD Carries<M, N>& carries, u32 tid) {
     // At each level, the right half of a group takes the total of the left.
     LF_UNROLL
     for (int level = 0; level < kLaneLevels; ++level) {
@@ -116,8 +119,16 @@ struct TeamScan {
         Carries<M, N>::push(carries, level, left);
       }
     }
+    return state;
+  }
+
+  // Pushes the first kLevels carries, and returns the team's total to all of it.
+  template <int N>
+  static LF_FN State scan(State state, LF_THREAD Carries<M, N>& carries, LF_SHARED Shared& shared,
+                          u32 tid) {
+    state = scan_lanes(state, carries, tid);
     if (kTeam == 1) return state;
-    const u32 last = tid | (kLanes - 1) * kStride;
+    const u32 last = smaller(tid | (kLanes - 1) * kStride, kRagged ? kThreads - 1U : ~0U);
     if (kWarps == 1) return shuffle(state, last);
 
     const u32 warp = tid / kPitch % kWarps;
@@ -143,27 +154,35 @@ struct TeamReduce {
   LF_CONST u32 kReach = kTeam * kStride;
   LF_CONST u32 kPitch = kStride < kWarpSize ? kWarpSize : kStride;
   LF_CONST bool kCrossesWarps = kReach > kPitch;
+  LF_CONST bool kRagged = (kTeam & (kTeam - 1)) != 0;
 
   // A barrier must separate two reductions that use the same one.
   struct Shared {
-    State partial[kCrossesWarps ? kThreads / kPitch * kStride : 1];
+    State partial[kCrossesWarps ? (kThreads + kPitch - 1) / kPitch * kStride : 1];
   };
 
   static LF_FN bool leads(u32 tid) { return tid % kReach < kStride; }
 
-  // The team's total, in the thread that `leads` it.
-  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 tid) {
+  // The part within a warp.
+  static LF_FN State reduce_lanes(State state, u32 tid) {
     LF_UNROLL
     for (u32 step = kStride; step < kReach && step < kWarpSize; step *= 2) {
-      state = M::combine(state, shuffle(state, tid + step));
+      const State right = shuffle(state, tid + step);
+      if (!kRagged || tid + step < kThreads) state = M::combine(state, right);
     }
+    return state;
+  }
+
+  // The team's total, in the thread that `leads` it.
+  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 tid) {
+    state = reduce_lanes(state, tid);
     if (!kCrossesWarps) return state;
 
     const u32 slot = tid / kPitch * kStride + tid % kPitch;
     if (tid % kPitch < kStride) shared.partial[slot] = state;
     block_barrier();
     if (leads(tid)) {
-      for (u32 k = 1; k < kReach / kPitch; ++k) {
+      for (u32 k = 1; k * kPitch < kReach; ++k) {
         state = M::combine(state, shared.partial[slot + k * kStride]);
       }
     }

@@ -7,6 +7,46 @@
 
 namespace lanefold {
 
+// An operand that has one element for each line, or for each segment of a line.
+template <class C, class P>
+struct End {
+  using T = typename P::Type;
+  using Value = typename C::Monoid::Value;
+  using Index = typename C::Index;
+
+  static LF_FN i64 offset(LF_CONSTANT Args<C>& args, Index line, Index segment) {
+    return line_offset<C>(args, P::kOperand, line) + segment * args.segment_stride[P::kOperand];
+  }
+
+  static LF_FN Value load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
+                          Index segment) {
+    const i64 place = offset(args, line, segment);
+    if (P::kAccess == kEnds)
+      return element_of<Value, Value>(Pack<T, 1>::load(data_of<P>(buffers) + place), 0);
+    // A complex sum has a line for each part of the number.
+    const Pack<T, 1> number{words_of(args.geometry.seed[0], args.geometry.seed[1])};
+    constexpr int kNext = sizeof(T) < 16 ? 1 : 0;
+    return choose(place == 0, element_of<Value, Value>(number, 0),
+                  element_of<Value, Value>(number, kNext));
+  }
+
+  // For N adjacent lines.
+  template <class X, int N>
+  static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, Index segment,
+                          Array<X, N> values) {
+    if (P::kAccess != kEnds) return;
+    constexpr int kPack = P::kAccess == kEnds ? P::kPack : 1;
+    LF_GLOBAL T* to = data_of<P>(buffers) + offset(args, line, segment);
+    LF_UNROLL
+    for (int first = 0; first < N; first += kPack) {
+      Array<X, kPack> pack;
+      LF_UNROLL
+      for (int k = 0; k < kPack; ++k) pack.at[k] = values.at[first + k];
+      store_values(to + first * args.kept[C::kKeptRank - 1].stride[P::kOperand], pack);
+    }
+  }
+};
+
 template <class C>
 struct Ends {
   using M = typename C::Monoid;
@@ -16,26 +56,14 @@ struct Ends {
 
   static LF_FN Finish<Value> how(LF_CONSTANT Args<C>& args) {
     LF_CONSTANT Geometry& geometry = args.geometry;
-    return {bit_cast<Part<Value>>(static_cast<Bits<Value>>(geometry.parameter)), geometry.root != 0,
-            geometry.counts != 0};
-  }
-
-  static LF_FN i64 offset(LF_CONSTANT Args<C>& args, Operand operand, Index line, Index segment) {
-    return line_offset<C>(args, operand, line) + segment * args.geometry.segment_stride[operand];
+    return {bit_cast<Part<Value>>(static_cast<Bits<Value>>(geometry.parameter)),
+            geometry.variant != 0, geometry.counts != 0};
   }
 
   static LF_FN State seed(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
                           Index segment) {
     if (!C::Seed::kPresent) return M::identity();
-    using Single = Pack<typename C::Seed::Type, 1>;
-    const i64 place = offset(args, kSeed, line, segment);
-    if (C::Seed::kAccess == kEnds)
-      return seeded<M>(element_of<Value, Value>(Single::load(buffers.seed + place), 0));
-    // A complex sum has a line for each part of the number.
-    const Single number{words_of(args.geometry.seed[0], args.geometry.seed[1])};
-    constexpr int kNext = sizeof(typename C::Seed::Type) < 16 ? 1 : 0;
-    return seeded<M>(choose(place == 0, element_of<Value, Value>(number, 0),
-                            element_of<Value, Value>(number, kNext)));
+    return seeded<M>(End<C, typename C::Seed>::load(buffers, args, line, segment));
   }
 
   // Writes the results of N adjacent lines, from totals that include their seeds.
@@ -51,24 +79,9 @@ struct Ends {
       first.at[k] = results.first;
       second.at[k] = results.second;
     }
-    store<typename C::First>(buffers.first, args, line, segment, first);
-    store<typename C::Second>(buffers.second, args, line, segment, second);
-    store<typename C::State>(buffers.state, args, line, segment, first);
-  }
-
-  template <class P, class X, int N>
-  static LF_FN void store(LF_GLOBAL typename P::Type* to, LF_CONSTANT Args<C>& args, Index line,
-                          Index segment, Array<X, N> values) {
-    if (P::kAccess != kEnds) return;
-    constexpr int kPack = P::kAccess == kEnds ? P::kPack : 1;
-    to += offset(args, P::kOperand, line, segment);
-    LF_UNROLL
-    for (int first = 0; first < N; first += kPack) {
-      Array<X, kPack> pack;
-      LF_UNROLL
-      for (int k = 0; k < kPack; ++k) pack.at[k] = values.at[first + k];
-      store_values(to + first * args.kept[C::kKeptRank - 1].stride[P::kOperand], pack);
-    }
+    End<C, typename C::First>::store(buffers, args, line, segment, first);
+    End<C, typename C::Second>::store(buffers, args, line, segment, second);
+    End<C, typename C::State>::store(buffers, args, line, segment, first);
   }
 };
 

@@ -8,6 +8,41 @@
 
 namespace lanefold {
 
+// What a thread loads of one operand in a trip through its loop: C::kItems packs of a line.
+template <class C, class P>
+struct Trip {
+  using Loaded = Pack<typename P::Type, C::Input::kPack>;
+  using Packs = Array<Loaded, C::kItems>;
+  using Line = LF_GLOBAL const typename P::Type*;
+
+  static LF_FN Line line(Buffers<C> buffers, LF_CONSTANT Args<C>& args, typename C::Index line) {
+    return data_of<P>(buffers) + line_offset<C>(args, P::kOperand, line);
+  }
+
+  // The packs lie `step` positions apart, and the first `count` exist.
+  static LF_FN Packs load(LF_CONSTANT Args<C>& args, Line line, typename C::Index position,
+                          int step, int count) {
+    const i64 given = C::kColumns ? args.kept[C::kKeptRank - 1].stride[P::kOperand]
+                                  : args.axis[C::kAxisRank - 1].stride[P::kOperand];
+    const i64 stride = P::kAccess == kUnaligned ? 1 : P::kAccess == kConstant ? 0 : given;
+    const bool aligned = P::kAccess == kAlong || P::kAccess == kAcross;
+    Packs packs{};
+    LF_UNROLL
+    for (int k = 0; k < C::kItems; ++k) {
+      if (!P::kPresent || k >= count) continue;
+      const Line from = line + position_offset<C>(args, P::kOperand, position + k * step);
+      packs.at[k] = aligned ? Loaded::load(from) : Loaded::gather(from, stride);
+    }
+    return packs;
+  }
+
+  // Element j of pack p, cast to Element and then to Value.
+  template <class Element, class Value>
+  static LF_FN Value element(LF_CONSTANT Args<C>& /*args*/, Packs packs, int p, int j) {
+    return element_of<Element, Value>(packs.at[p], j);
+  }
+};
+
 // What the reduction kernels share: a block's share of the work, and the way out.
 template <class C>
 struct Reduction {
@@ -34,46 +69,28 @@ struct Reduction {
             begin + smaller(length - begin, static_cast<Index>(geometry.part_length))};
   }
 
-  // C::kItems packs of one operand's line, `step` positions apart. The first `count` exist.
-  template <class P>
-  static LF_FN Array<Pack<typename P::Type, kPack>, C::kItems> load(
-      LF_CONSTANT Args<C>& args, LF_GLOBAL const typename P::Type* line, Index position, int step,
-      int count) {
-    using Loaded = Pack<typename P::Type, kPack>;
-    LF_CONSTANT Extent& fastest =
-        C::kColumns ? args.kept[C::kKeptRank - 1] : args.axis[C::kAxisRank - 1];
-    const i64 stride = P::kOperand == kInput ? 1 : fastest.stride[P::kOperand];
-    Array<Loaded, C::kItems> packs{};
-    LF_UNROLL
-    for (int k = 0; k < C::kItems; ++k) {
-      if (!P::kPresent || k >= count) continue;
-      const auto from = line + position_offset<C>(args, P::kOperand, position + k * step);
-      packs.at[k] = P::kAccess == kUnaligned ? Loaded::gather(from, stride) : Loaded::load(from);
-    }
-    return packs;
-  }
+  using Input = Trip<C, typename C::Input>;
+  using Flags = Trip<C, typename C::Flags>;
 
   // Where a thread's line begins.
   struct Line {
-    LF_GLOBAL const typename C::Input::Type* input;
-    LF_GLOBAL const boolean* flags;
+    typename Input::Line input;
+    typename Flags::Line flags;
   };
 
   static LF_FN Line line_at(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line) {
-    return {buffers.input + line_offset<C>(args, kInput, line),
-            buffers.flags + line_offset<C>(args, kFlags, line)};
+    return {Input::line(buffers, args, line), Flags::line(buffers, args, line)};
   }
 
-  // What one trip through a loop loads.
-  struct Trip {
-    Array<Pack<typename C::Input::Type, kPack>, C::kItems> input;
-    Array<Pack<boolean, kPack>, C::kItems> flags;
+  struct Packs {
+    typename Input::Packs input;
+    typename Flags::Packs flags;
   };
 
-  static LF_FN Trip trip(LF_CONSTANT Args<C>& args, Line line, Index position, int step,
-                         int count) {
-    return {load<typename C::Input>(args, line.input, position, step, count),
-            load<typename C::Flags>(args, line.flags, position, step, count)};
+  static LF_FN Packs trip(LF_CONSTANT Args<C>& args, Line line, Index position, int step,
+                          int count) {
+    return {Input::load(args, line.input, position, step, count),
+            Flags::load(args, line.flags, position, step, count)};
   }
 
   template <int N>
@@ -86,10 +103,10 @@ struct Reduction {
 
   // Element j of a trip's pack p becomes the run's element k.
   template <int N>
-  static LF_FN void place(LF_THREAD Run<Value, Index, N>& run, int k, bool real, Trip trip, int p,
-                          int j, Index position) {
-    place(run, k, real, element_of<typename C::Element, Value>(trip.input.at[p], j),
-          element_of<boolean, Index>(trip.flags.at[p], j), position);
+  static LF_FN void place(LF_CONSTANT Args<C>& args, LF_THREAD Run<Value, Index, N>& run, int k,
+                          bool real, Packs trip, int p, int j, Index position) {
+    place(run, k, real, Input::template element<typename C::Element, Value>(args, trip.input, p, j),
+          Flags::template element<boolean, Index>(args, trip.flags, p, j), position);
   }
 
   template <int N>
@@ -109,7 +126,7 @@ struct Reduction {
   static LF_FN void deliver(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, u32 part,
                             Array<State, N> totals) {
     if (C::kSchedule == kSplit) {
-      LF_GLOBAL State* parts = reinterpret_cast<LF_GLOBAL State*>(buffers.scratch);
+      LF_GLOBAL State* parts = scratch_of<State>(buffers);
       LF_UNROLL
       for (int k = 0; k < N; ++k)
         parts[(line + k) * args.geometry.parts.value + part] = totals.at[k];
@@ -142,7 +159,7 @@ struct ReduceRows {
     LF_UNROLL
     for (int k = 0; k < C::kItems * kPack; ++k) {
       const int p = k / kPack;
-      R::place(run, k, p < count, trip, p, k % kPack, position + p * kStep + k % kPack);
+      R::place(args, run, k, p < count, trip, p, k % kPack, position + p * kStep + k % kPack);
     }
     return R::fold(args, run, count * kPack);
   }
@@ -189,7 +206,7 @@ struct ReduceColumns {
       Run<typename M::Value, Index, C::kItems> run;
       LF_UNROLL
       for (int k = 0; k < C::kItems; ++k) {
-        R::place(run, k, k < count, trip, k, column, position + k * C::kTeam);
+        R::place(args, run, k, k < count, trip, k, column, position + k * C::kTeam);
       }
       totals.at[column] = M::combine(totals.at[column], R::fold(args, run, count));
     }
@@ -242,9 +259,9 @@ struct ReduceTiles {
                                 LF_SHARED const Shared& shared, Tile<C> tile, Seat seat, int k) {
     const auto x =
         Reader<C, typename C::Input>::template read<typename C::Element, typename M::Value>(
-            args, tile, seat, k, buffers.input, shared.input);
+            buffers, args, tile, seat, k, shared.input);
     const auto flags = Reader<C, typename C::Flags>::template read<boolean, Index>(
-        args, tile, seat, k, buffers.flags, shared.flags);
+        buffers, args, tile, seat, k, shared.flags);
     const Index position = tile.position + static_cast<Index>(seat.first) + k;
     Run<typename M::Value, Index, C::kBatch> run;
     LF_UNROLL
@@ -276,8 +293,8 @@ struct ReduceTiles {
     State total = M::identity();
     for (Index position = share.begin;; position += Index{Tile<C>::kSpan}) {
       const Tile<C> tile = Tile<C>::at(args.geometry, share.group, position);
-      Loader<C, typename C::Input>::load(args, tile, buffers.input, shared.input, tid);
-      Loader<C, typename C::Flags>::load(args, tile, buffers.flags, shared.flags, tid);
+      Loader<C, typename C::Input>::load(buffers, args, tile, shared.input, tid);
+      Loader<C, typename C::Flags>::load(buffers, args, tile, shared.flags, tid);
       await_copies();
       block_barrier();
       // Lines of several tiles have one round.
@@ -312,7 +329,7 @@ struct ReduceParts {
     const Index line =
         static_cast<Index>(block) * (C::kThreads / C::kTeam) + static_cast<Index>(tid / C::kTeam);
     const u32 count = line < args.geometry.lines ? static_cast<u32>(args.geometry.parts.value) : 0;
-    LF_GLOBAL const State* parts = reinterpret_cast<LF_GLOBAL const State*>(buffers.scratch);
+    LF_GLOBAL const State* parts = scratch_of<State>(buffers);
     State total = M::identity();
     for (u32 part = tid % C::kTeam; part < count; part += C::kTeam) {
       total = M::combine(total, parts[i64{line} * count + part]);

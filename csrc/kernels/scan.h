@@ -12,7 +12,7 @@ struct Scan {
   using M = typename C::Monoid;
   using State = typename M::State;
   using Index = typename C::Index;
-  using Own = ScanRun<C>;
+  using Passage = ScanRun<C>;
   using Team = TeamScan<M, C::kThreads, C::kTeam, Tile<C>::kStride>;
   using Nodes = TileTree<C>;
   using Path = typename Nodes::Path;
@@ -32,7 +32,7 @@ struct Scan {
                         u32 tid, u32 block) {
     // Blocks may start in any order. By ticket, each waits only for some that have started.
     if (C::kSchedule == kSinglePass) {
-      if (tid == 0) shared.ticket = take_ticket(buffers.scratch);
+      if (tid == 0) shared.ticket = take_ticket(scratch_of<u64>(buffers));
       block_barrier();
       block = shared.ticket;
     }
@@ -53,29 +53,32 @@ struct Scan {
     const Tile<C> tile = Tile<C>::at(args.geometry, static_cast<Index>(group),
                                      static_cast<Index>(number) * Index{Tile<C>::kSpan});
     Stages<C>::load(buffers, args, tile, shared.stages, tid);
-    Own own{tile, Tile<C>::seat(tile, tid, 0), {}};
-    own.borders = Own::find_borders(buffers, args, Own::position(own));
+    Passage passage{tile, Tile<C>::seat(tile, tid, 0), {}};
+    passage.borders = Passage::find_borders(buffers, args, Passage::position(passage));
     await_copies();
     block_barrier();
 
     LF_NO_UNROLL
     for (u32 round = 0; round < C::kRounds; ++round) {
-      own.seat = Tile<C>::seat(tile, tid, round);
+      passage.seat = Tile<C>::seat(tile, tid, round);
       State seed = M::identity();
-      if (kSeeded && own.seat.count > 0) seed = Ends<C>::seed(buffers, args, Own::line(own), 0);
+      if (kSeeded && passage.seat.count > 0)
+        seed = Ends<C>::seed(buffers, args, Passage::line(passage), 0);
       Left left = Left::none();
       const State total =
-          Team::scan(Own::total(buffers, args, shared.stages, own), left, shared.team, tid);
+          Team::scan(Passage::total(buffers, args, shared.stages, passage), left, shared.team, tid);
       if (C::kLevels > 0) {
         look_back(buffers, args, shared, tid, group, number, total);
-        if (C::kSchedule == kSplit) return;
+        const bool shows =
+            !Passage::kReduces || Passage::kByOffsets || number + 1 == args.geometry.parts.value;
+        if (C::kSchedule == kSplit || !shows) return;
         LF_UNROLL
         for (int k = 0; k < C::kLevels; ++k) {
-          Left::push(left, Team::kLevels + k, shared.path[own.seat.line].at[k]);
+          Left::push(left, Team::kLevels + k, shared.path[passage.seat.line].at[k]);
         }
       }
       if (kSeeded) Left::push(left, kCarries - 1, seed);
-      Own::replay(buffers, args, shared.stages, own, left);
+      Passage::replay(buffers, args, shared.stages, passage, left);
     }
 
     block_barrier();

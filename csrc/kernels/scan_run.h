@@ -42,16 +42,16 @@ struct Stages {
 
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                          LF_SHARED Stages& s, u32 tid) {
-    Loader<C, typename C::Input>::load(args, tile, buffers.input, s.input, tid);
-    Loader<C, typename C::Gain>::load(args, tile, buffers.gain, s.gain, tid);
-    Loader<C, typename C::Weight>::load(args, tile, buffers.weight, s.weight, tid);
-    Loader<C, typename C::Flags>::load(args, tile, buffers.flags, s.flags, tid);
+    Loader<C, typename C::Input>::load(buffers, args, tile, s.input, tid);
+    Loader<C, typename C::Gain>::load(buffers, args, tile, s.gain, tid);
+    Loader<C, typename C::Weight>::load(buffers, args, tile, s.weight, tid);
+    Loader<C, typename C::Flags>::load(buffers, args, tile, s.flags, tid);
   }
 
   static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                           LF_SHARED Stages& s, u32 tid) {
-    Mover<C, typename C::First, First>::store(args, tile, buffers.first, first(s), tid);
-    Mover<C, typename C::Second, Second>::store(args, tile, buffers.second, second(s), tid);
+    Mover<C, typename C::First, First>::store(buffers, args, tile, first(s), tid);
+    Mover<C, typename C::Second, Second>::store(buffers, args, tile, second(s), tid);
   }
 };
 
@@ -72,7 +72,7 @@ struct ScanRun {
   using Shown = decltype(M::finish(State{}, Finish<Value>{}));
   LF_CONST bool kByOffsets = C::Offsets::kPresent;
   LF_CONST bool kSeedsSegments = kByOffsets && C::Seed::kPresent;
-  // A reduction by offsets is a scan that shows only the ends of its segments.
+  // A reduction that has offsets, or must keep its order, is a scan that shows only the ends.
   LF_CONST bool kReduces = C::First::kAccess == kEnds || C::Second::kAccess == kEnds;
   LF_CONST bool kDelivers = kReduces || C::State::kPresent;
 
@@ -89,25 +89,24 @@ struct ScanRun {
                                            Index position) {
     if (!kByOffsets) return {0, 0};
     const Index segment =
-        Segments<C>::bisect(args, buffers.offsets, 0, Segments<C>::count(args), position);
-    return {segment, Segments<C>::heads(args, buffers.offsets, segment, position)};
+        Segments<C>::bisect(args, Segments<C>::of(buffers), 0, Segments<C>::count(args), position);
+    return {segment, Segments<C>::heads(args, Segments<C>::of(buffers), segment, position)};
   }
 
   template <class P, class Element, class X>
-  static LF_FN Array<X, C::kBatch> read(LF_CONSTANT Args<C>& args, ScanRun run, int k,
-                                        LF_GLOBAL const typename P::Type* from,
+  static LF_FN Array<X, C::kBatch> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args, ScanRun run,
+                                        int k,
                                         LF_SHARED const typename Stage<C, P>::Shared& stage) {
-    return Reader<C, P>::template read<Element, X>(args, run.tile, run.seat, k, from, stage);
+    return Reader<C, P>::template read<Element, X>(buffers, args, run.tile, run.seat, k, stage);
   }
 
   static LF_FN Array<Step, C::kBatch> items(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                                             LF_SHARED const Stages<C>& s, ScanRun run, int k) {
     using Element = typename C::Element;
-    const auto x = read<typename C::Input, Element, Value>(args, run, k, buffers.input, s.input);
-    const auto gain = read<typename C::Gain, Element, Value>(args, run, k, buffers.gain, s.gain);
-    const auto weight =
-        read<typename C::Weight, Element, Value>(args, run, k, buffers.weight, s.weight);
-    const auto flag = read<typename C::Flags, boolean, Index>(args, run, k, buffers.flags, s.flags);
+    const auto x = read<typename C::Input, Element, Value>(buffers, args, run, k, s.input);
+    const auto gain = read<typename C::Gain, Element, Value>(buffers, args, run, k, s.gain);
+    const auto weight = read<typename C::Weight, Element, Value>(buffers, args, run, k, s.weight);
+    const auto flag = read<typename C::Flags, boolean, Index>(buffers, args, run, k, s.flags);
     const u32 heads = static_cast<u32>(run.borders.heads >> k);
     constexpr bool kMasks = (M::kLaws & kMasked) != 0 && C::Flags::kPresent;
 
@@ -134,7 +133,7 @@ struct ScanRun {
     if (!kByOffsets || !(kSeedsSegments || kDelivers)) return;
     if (item.head == 0 || k >= run.seat.count) return;
     LF_THREAD Index& segment = run.borders.segment;
-    segment = Segments<C>::seek(args, buffers.offsets, segment, item.position);
+    segment = Segments<C>::seek(args, Segments<C>::of(buffers), segment, item.position);
     if (!kSeedsSegments) return;
     state = headed(Ends<C>::seed(buffers, args, line(run), Segments<C>::number(args, segment)));
     item.head = 0;
@@ -195,10 +194,10 @@ struct ScanRun {
         }
       }
       using S = Stages<C>;
-      Strand<C, typename C::First, typename S::First>::write(args, run.tile, run.seat, k, first,
-                                                             buffers.first, S::first(stages));
+      Strand<C, typename C::First, typename S::First>::write(buffers, args, run.tile, run.seat, k,
+                                                             first, S::first(stages));
       Strand<C, typename C::Second, typename S::Second, typename S::SecondSlot>::write(
-          args, run.tile, run.seat, k, second, buffers.second, S::second(stages));
+          buffers, args, run.tile, run.seat, k, second, S::second(stages));
     }
   }
 

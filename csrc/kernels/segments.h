@@ -12,6 +12,8 @@ struct Segments {
 
   LF_CONST int kCrowd = 2 * C::kItems;  // of segments in one run
 
+  static LF_FN Offsets of(Buffers<C> buffers) { return data_of<typename C::Offsets>(buffers); }
+
   static LF_FN Index count(LF_CONSTANT Args<C>& args) {
     return static_cast<Index>(args.geometry.segments);
   }
@@ -107,8 +109,8 @@ struct EmptySegments {
     const i64 line = task / geometry.segments;
     if (line >= geometry.lines) return;
     const Index segment = static_cast<Index>(task - line * geometry.segments);
-    const i64 begin = Segments<C>::offset(buffers.offsets, segment);
-    const i64 end = Segments<C>::offset(buffers.offsets, segment + 1);
+    const i64 begin = Segments<C>::offset(Segments<C>::of(buffers), segment);
+    const i64 end = Segments<C>::offset(Segments<C>::of(buffers), segment + 1);
     require_offsets(begin <= end && (segment > 0 || begin == 0) &&
                     (segment + 1 < geometry.segments || end == geometry.length));
     if (begin != end) return;

@@ -41,22 +41,24 @@ struct Stage {
   }
 
   // The stretch's first slot, which aligns the stage as memory is aligned.
-  static LF_FN u32 origin(LF_CONSTANT Geometry& geometry, Tile<C> tile) {
+  static LF_FN u32 origin(LF_CONSTANT Args<C>& args, Tile<C> tile) {
     if (P::kAccess != kFlat) return 0;
-    return static_cast<u32>(stretch_start(geometry, tile) + geometry.phase[P::kOperand]) % P::kPack;
+    return static_cast<u32>(stretch_start(args.geometry, tile) + args.phase[P::kOperand]) %
+           P::kPack;
   }
 
-  static LF_FN u32 slot(LF_CONSTANT Geometry& geometry, Tile<C> tile, u32 line, u32 position) {
+  static LF_FN u32 slot(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 line, u32 position) {
+    LF_CONSTANT Geometry& geometry = args.geometry;
     if (C::kImage == kWideColumns) return position * kRowPitch + line;
     if (C::kImage == kPaddedRows) {
       if (C::kReverse) position = Tile<C>::kSpan - 1 - position;
       return (line * C::kTeam + position / C::kItems) * kRunPitch + position % C::kItems;
     }
     if (C::kReverse) position = tile.positions - 1 - position;
-    if (!C::kColumns) return origin(geometry, tile) + line * tile.positions + position;
+    if (!C::kColumns) return origin(args, tile) + line * tile.positions + position;
     const Division<u32> slab = divide(line, geometry.inner);
     const u32 row = slab.quotient * tile.positions + position;
-    return origin(geometry, tile) + row * static_cast<u32>(geometry.inner.value) + slab.remainder;
+    return origin(args, tile) + row * static_cast<u32>(geometry.inner.value) + slab.remainder;
   }
 
   // From the slot of one position to that of the next, within a run.
@@ -90,23 +92,24 @@ struct Mover {
     u32 count;
   };
 
-  static LF_FN Stretch stretch(LF_CONSTANT Geometry& geometry, Tile<C> tile) {
-    const u32 origin = S::origin(geometry, tile);
+  static LF_FN Stretch stretch(LF_CONSTANT Args<C>& args, Tile<C> tile) {
+    const u32 origin = S::origin(args, tile);
     const u32 count = tile.lines * tile.positions;
     const u32 head = smaller((kPack - origin) % kPack, count);
-    return {S::stretch_start(geometry, tile), origin, head, count - (count - head) % kPack, count};
+    return {S::stretch_start(args.geometry, tile), origin, head, count - (count - head) % kPack,
+            count};
   }
 
   static LF_FN Spot edge(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 tid) {
     if (P::kAccess != kFlat || kPack == 1) return {false, 0, 0};
-    const Stretch s = stretch(args.geometry, tile);
+    const Stretch s = stretch(args, tile);
     const u32 element = tid < s.head ? tid : s.body_end + tid - s.head;
     return {element < s.count, s.start + element, s.origin + element};
   }
 
   static LF_FN Spot pack(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 tid, u32 turn) {
     if (P::kAccess == kFlat) {
-      const Stretch s = stretch(args.geometry, tile);
+      const Stretch s = stretch(args, tile);
       const u32 first = s.head + tid * kPack;
       const u32 later = turn * C::kThreads * kPack;
       return {first + later < s.body_end, s.start + first + later, s.origin + first + later};
@@ -124,13 +127,14 @@ struct Mover {
                                                : start;
     return {line < tile.lines && position < Tile<C>::positions_of(args, tile, P::kOperand),
             Tile<C>::offset(args, tile, P::kOperand, line, position),
-            S::slot(args.geometry, tile, line, position)};
+            S::slot(args, tile, line, position)};
   }
 
   // The tile is there after `await_copies` and a barrier.
-  static LF_FN void load(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_GLOBAL const T* from,
+  static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                          LF_SHARED typename S::Shared& stage, u32 tid) {
     if (!P::kStaged) return;
+    LF_GLOBAL const T* from = data_of<P>(buffers);
     LF_UNROLL
     for (u32 turn = 0; turn < kPacks; ++turn) {
       const Spot spot = pack(args, tile, tid, turn);
@@ -140,9 +144,10 @@ struct Mover {
     if (spot.real) Pack<T, 1>::copy(stage.slots + spot.slot, from + spot.offset);
   }
 
-  static LF_FN void store(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_GLOBAL T* to,
+  static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                           LF_SHARED const typename S::Shared& stage, u32 tid) {
     if (!P::kStaged) return;
+    LF_GLOBAL T* to = data_of<P>(buffers);
     LF_UNROLL
     for (u32 turn = 0; turn < kPacks; ++turn) put<kPack>(to, stage, pack(args, tile, tid, turn));
     put<1>(to, stage, edge(args, tile, tid));
@@ -164,7 +169,6 @@ struct Mover {
 // A thread's run of one operand, C::kBatch elements at a time. T is what the stage S holds.
 template <class C, class P, class S, class T = typename P::Type>
 struct Strand {
-  using Global = typename P::Type;
   LF_CONST int kWide = P::kStaged ? S::kWide : 1;
 
   // Past the end of a line, a padded image has garbage, and any other has someone else's.
@@ -186,19 +190,19 @@ struct Strand {
   static LF_FN Places places(LF_CONSTANT Args<C>& args, Tile<C> tile, Seat seat, int k) {
     const int step = S::step(args.geometry);
     const i64 stride = args.axis[0].stride[P::kOperand];
-    return {static_cast<int>(S::slot(args.geometry, tile, seat.line, seat.first)) +
-                (k + lane(0)) * step,
+    return {static_cast<int>(S::slot(args, tile, seat.line, seat.first)) + (k + lane(0)) * step,
             step, Tile<C>::offset(args, tile, P::kOperand, seat.line, seat.first + k),
             C::kReverse ? -stride : stride};
   }
 
   // Elements k and on, cast to Element and then to Value.
   template <class Element, class Value>
-  static LF_FN Array<Value, C::kBatch> read(LF_CONSTANT Args<C>& args, Tile<C> tile, Seat seat,
-                                            int k, LF_GLOBAL const T* from,
+  static LF_FN Array<Value, C::kBatch> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                            Tile<C> tile, Seat seat, int k,
                                             LF_SHARED const typename S::Shared& stage) {
     Array<Value, C::kBatch> values{};
     if (!P::kPresent) return values;
+    LF_GLOBAL const T* from = data_of<P>(buffers);
     Pack<T, kWide> pack{};
     if (P::kAccess == kImmediate)
       pack.words = words_of(args.geometry.gain[0], args.geometry.gain[1]);
@@ -224,9 +228,8 @@ struct Strand {
   }
 
   template <class X>
-  static LF_FN void write(LF_CONSTANT Args<C>& args, Tile<C> tile, Seat seat, int k,
-                          Array<X, C::kBatch> values, LF_GLOBAL Global* to,
-                          LF_SHARED typename S::Shared& stage) {
+  static LF_FN void write(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile, Seat seat,
+                          int k, Array<X, C::kBatch> values, LF_SHARED typename S::Shared& stage) {
     const Places at = places(args, tile, seat, k);
     LF_UNROLL
     for (int b = 0; b < C::kBatch; b += kWide) {
@@ -238,7 +241,7 @@ struct Strand {
         SharedTransfer<kWide * sizeof(T)>::store(stage.slots + (at.slot + b * at.slot_step), words);
       }
       if (P::kAccess == kDirect && exists(seat, k + b))
-        store_values(to + at.offset + b * at.offset_step, part);
+        store_values(data_of<P>(buffers) + at.offset + b * at.offset_step, part);
     }
   }
 };

@@ -37,7 +37,7 @@ struct TileTree {
   };
 
   static LF_FN Line line_of(Buffers<C> buffers, LF_CONSTANT Args<C>& args, u32 group, u32 line) {
-    return {buffers.scratch, static_cast<u32>(args.geometry.parts.value), group, line,
+    return {scratch_of<u64>(buffers), static_cast<u32>(args.geometry.parts.value), group, line,
             line < args.geometry.group_lines};
   }
 

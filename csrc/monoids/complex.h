@@ -42,7 +42,9 @@ struct ComplexProduct {
                       a.exponent + b.exponent);
   }
 
-  static LF_FN Results<Value> finish(State s, Finish<Value> /*how*/) {
+  static LF_FN Results<Value> finish(State s, Finish<Value> how) {
+    if (how.variant)
+      return {{D::rounded(s.real), D::rounded(s.imaginary)}, {convert<V>(s.exponent), V{}}};
     const Value result{scaled(D::rounded(s.real), s.exponent),
                        scaled(D::rounded(s.imaginary), s.exponent)};
     return {result, result};

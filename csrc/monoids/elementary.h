@@ -23,26 +23,41 @@ struct Elementary {
     return multiply_add(n, rest, multiply_add(n, splat<V>(0.693359375F), x));
   }
 
-  // For x too small to overflow. Zero stands in for subnormal results.
-  static LF_FN V exp(V x) {
-    const V shifted = multiply_add(x, splat<V>(1.44269504F), rounder());
-    const V rest = add_ln2(x, rounder() - shifted);
+  // (e^x - 1) / x, for x within half of ln 2 of zero.
+  static LF_FN V exp_slope(V x) {
     T factorial = 1;
     LF_UNROLL
     for (int k = 2; k < kExpTerms; ++k) factorial *= T(k);
     V series = splat<V>(1 / factorial);
     LF_UNROLL
-    for (int k = kExpTerms - 1; k > 0; --k) {
+    for (int k = kExpTerms - 1; k > 1; --k) {
       factorial /= T(k);
-      series = multiply_add(series, rest, splat<V>(1 / factorial));
+      series = multiply_add(series, x, splat<V>(1 / factorial));
     }
+    return series;
+  }
+
+  // e^x as series x 2^n, with n in the low bits of `shifted`.
+  struct Exponential {
+    V series;
+    V shifted;
+  };
+  static LF_FN Exponential exponential(V x) {
+    const V shifted = multiply_add(x, splat<V>(1.44269504F), rounder());
+    const V rest = add_ln2(x, rounder() - shifted);
+    return {multiply_add(exp_slope(rest), rest, splat<V>(1)), shifted};
+  }
+
+  // For x too small to overflow. Zero stands in for subnormal results.
+  static LF_FN V exp(V x) {
+    const Exponential e = exponential(x);
     const V lowest = splat<V>(T(1 - Number<V>::kBias) * T(0.69F));
     // The mask only keeps a power that is not used in range. Clamping `shifted` would do that too,
     // but CUDA 13.0 miscompiles a float64 maximum of which only the low word is used.
     const Bits<V> mask = splat<Bits<V>>(2 * Number<V>::kBias + 1);
-    const Bits<V> biased = ((bit_cast<Bits<V>>(shifted) & mask) + Number<V>::kBias) & mask;
+    const Bits<V> biased = ((bit_cast<Bits<V>>(e.shifted) & mask) + Number<V>::kBias) & mask;
     const Bits<V> power = biased - Number<V>::kBias;
-    return x < lowest ? V{} : series * power_of_two<V>(power);
+    return x < lowest ? V{} : e.series * power_of_two<V>(power);
   }
 
   // x as fraction x 2^power, with the fraction near 1. It must be a normal number, or NaN.
@@ -70,13 +85,18 @@ struct Elementary {
     return add_ln2(parts.log_of_fraction, parts.power);
   }
 
+  // For any x that is positive and finite.
+  static LF_FN Split split_any(V x) {
+    const auto small = x < splat<V>(1);
+    Split parts = split(x * (small ? power_of_two<V>(splat<Bits<V>>(64)) : splat<V>(0.25F)));
+    parts.power -= small ? splat<V>(64) : splat<V>(-2);
+    return parts;
+  }
+
   // For x that is not negative, and finite p that is not zero. The power of two stays apart, or its
   // share of the log would swamp the digits of the rest.
   static LF_FN V pow(V x, V p) {
-    const V shift = x < splat<V>(1) ? splat<V>(64) : splat<V>(-2);  // into the range of `split`
-    Split parts =
-        split(x * (x < splat<V>(1) ? power_of_two<V>(splat<Bits<V>>(64)) : splat<V>(0.25F)));
-    parts.power -= shift;
+    const Split parts = split_any(x);
     const V limit = splat<V>(2 * Number<V>::kBias);
     const V twos = multiply_add(parts.log_of_fraction, splat<V>(1.44269504F), parts.power) * p;
     const V whole = smaller(larger(twos, -limit), limit) + rounder();

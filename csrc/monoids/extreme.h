@@ -13,7 +13,8 @@ struct Range {
 };
 template <class V, class T>
 struct Range<V, T, false> {
-  LF_CONST bool kSigned = !Same<T, boolean>::kValue && !Same<T, u8>::kValue;
+  LF_CONST bool kSigned =
+      !Same<T, boolean>::kValue && !Same<T, u8>::kValue && Part<Held<T>>(-1) < 1;
   LF_CONST int kDigits = Same<T, boolean>::kValue ? 1 : 8 * sizeof(T) - (kSigned ? 1 : 0);
   static LF_FN V highest() { return splat<V>(~u64{0} >> (64 - kDigits)); }
   static LF_FN V lowest() { return kSigned ? ~highest() : V{}; }
@@ -21,8 +22,8 @@ struct Range<V, T, false> {
 
 template <class V, bool kInHardware = Hardware<V>::kPresent>
 struct Compare {
-  static LF_FN V max(V a, V b) { return a >= b || a != a ? a : b; }
-  static LF_FN V min(V a, V b) { return a <= b || a != a ? a : b; }
+  static LF_FN V max(V a, V b) { return a == a ? larger(a, b) : a; }
+  static LF_FN V min(V a, V b) { return a == a ? smaller(a, b) : a; }
 };
 template <class V>
 struct Compare<V, true> {

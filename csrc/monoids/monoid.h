@@ -35,6 +35,8 @@ enum Law : int {
   kAdjoint = 128,
   kMasked = 256,
   kSegmented = 512,
+  // Integers wrap, so a result may be cut down to fewer bits.
+  kWrapping = 1024,
 };
 
 // What a call adds to its monoid's last step.
@@ -42,8 +44,8 @@ template <class V>
 struct Finish {
   // The count for a mean, the degrees of freedom for a variance, the order for a norm, else 1.
   Part<V> parameter;
-  bool root;    // a standard deviation, not a variance
-  bool counts;  // whether `parameter` is only a correction, to take off the count of `Masked`
+  bool variant;  // a standard deviation, not a variance; a product's fraction and exponent
+  bool counts;   // whether `parameter` is only a correction, to take off the count of `Masked`
 };
 
 // A monoid with one result gives it twice.
@@ -84,7 +86,7 @@ struct Run {
 
 template <class V, class I, int N>
 LF_FN auto is_real(LF_THREAD const Run<V, I, N>& run, int k) -> decltype(I{} == I{}) {
-  return run.gaps ? run.kept[k] != 0 : run.count > k;
+  return run.gaps ? run.kept[k] != 0 : run.count > splat<I>(k);
 }
 
 // The state of a run. A monoid specialises this where it knows a cheaper way.

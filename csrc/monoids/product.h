@@ -20,7 +20,7 @@ struct Product {
   using Index = I;
   using State = F;
   using D = Digits<V, F>;
-  LF_CONST int kLaws = Number<V>::kFloating ? kSerial : kCommutative | kExact;
+  LF_CONST int kLaws = Number<V>::kFloating ? kSerial : kCommutative | kExact | kWrapping;
 
   static LF_FN State identity() { return D::of(padding()); }
   static LF_FN V padding() { return splat<V>(1); }
@@ -73,7 +73,11 @@ struct ScaledProduct {
     return normalised(a.fraction * b.fraction, a.exponent + b.exponent);
   }
 
-  static LF_FN Results<V> finish(State s, Finish<V> /*how*/) {
+  static LF_FN Results<V> finish(State s, Finish<V> how) {
+    if (how.variant) {
+      s = normalised(s.fraction, s.exponent);
+      return {D::rounded(s.fraction), convert<V>(s.exponent)};
+    }
     const V result = scaled(D::rounded(s.fraction), s.exponent);
     return {result, result};
   }
@@ -98,8 +102,13 @@ struct RunFolder<ScaledProduct<V, I, kWidened, F>> {
         const typename M::State next = M::lift(run.value[b * kBatch + k], I{});
         batch = {batch.fraction * next.fraction, batch.exponent + next.exponent};
       }
-      if (kBatch > 2) batch = M::normalised(batch.fraction, batch.exponent);
+      // The `combine` that follows on the CPU has room for one batch of floats as it is.
+      if (kBatch > 2 && !(kWidened && b + 1 == kBatches))
+        batch = M::normalised(batch.fraction, batch.exponent);
       batches.at[b] = batch;
+    }
+    if (kWidened && kBatches == 2) {
+      return {batches.at[0].fraction * batches.at[kBatches - 1].fraction, batches.at[0].exponent};
     }
     return Tree<M, kBatches>::fold(batches);
   }

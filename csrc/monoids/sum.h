@@ -12,7 +12,7 @@ struct Sum {
   using Value = V;
   using Index = I;
   using State = V;
-  LF_CONST int kLaws = kCommutative | (Number<V>::kFloating ? kMonotone : kExact);
+  LF_CONST int kLaws = kCommutative | (Number<V>::kFloating ? kMonotone : kExact | kWrapping);
 
   // Adding +0 would turn -0 into +0.
   static LF_FN State identity() { return splat<V>(-0.0F); }

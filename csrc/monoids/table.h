@@ -40,14 +40,17 @@
 
 namespace lanefold {
 
-// A target says how a back end computes: `Value<A>` and `Index<A>` for an accumulator A, the
-// accumulator of float32 where precision matters, and whether it is the CPU.
+// A target says how a back end computes: `Value<A>` and `Index<A>` for an accumulator A, how it
+// holds elements that are only compared, the accumulator of float32 where precision matters, and
+// whether it is the CPU.
 template <class I>
 struct GpuTarget {
   template <class A>
   using Value = A;
   template <class A>
   using Index = I;
+  template <class T>
+  using Compared = Held<T>;
   using PreciseFloat = float;
   LF_CONST bool kIsCpu = false;
 };
@@ -65,6 +68,8 @@ struct Monoids {
 
   using V = typename Target::template Value<Held<T>>;
   using I = typename Target::template Index<Held<T>>;
+  using TightV = typename Target::template Value<typename Target::template Compared<T>>;
+  using TightI = typename Target::template Index<typename Target::template Compared<T>>;
   using WideV = typename Target::template Value<Wide>;
   using WideI = typename Target::template Index<Wide>;
 
@@ -74,11 +79,11 @@ struct Monoids {
   using Total = Either<kFloating, CompensatedSum<V, I>, Sum<WideV, WideI>>;
   using Prod =
       Either<kFloating, ScaledProduct<WideV, WideI, kWidened, Factor>, Product<WideV, WideI>>;
-  using Max = Extreme<V, I, Greatest<V, T>>;
-  using Min = Extreme<V, I, Least<V, T>>;
+  using Max = Extreme<TightV, TightI, Greatest<TightV, T>>;
+  using Min = Extreme<TightV, TightI, Least<TightV, T>>;
   using Argmax = FirstExtreme<V, I, Greatest<V, T>>;
   using Argmin = FirstExtreme<V, I, Least<V, T>>;
-  using MinMax = Extremes<V, I, T>;
+  using MinMax = Extremes<TightV, TightI, T>;
   using Moments = Welford<WideV, WideI, kWidened>;
   using Logsumexp = LogSum<V, I, false>;
   using Nansum = Mapped<V, Total, NanAsZero>;
@@ -93,8 +98,8 @@ struct Monoids {
   using Cumprod = Either<Target::kIsCpu, Product<WideV, WideI, Factor>, Prod>;
   using Cummax = LastExtreme<V, I, Greatest<V, T>>;
   using Cummin = LastExtreme<V, I, Least<V, T>>;
-  using RunningMax = Max;
-  using RunningMin = Min;
+  using RunningMax = Extreme<V, I, Greatest<V, T>>;
+  using RunningMin = Extreme<V, I, Least<V, T>>;
   using Logcumsumexp = LogSum<WideV, WideI, kWidened>;
   using Recurrence = Affine<WideV, WideI, Gain<Target, WideV, WideI>, false>;
   using Adjoint = Affine<WideV, WideI, Gain<Target, WideV, WideI>, true>;

@@ -84,11 +84,12 @@ struct Parts<Pair<V>> {
 template <class V>
 using Part = typename Parts<V>::Type;
 
-// One lane of V, and the signed integers of V's shape. The CPU specialises this for vectors.
+// One lane of V, and the integers of V's shape. The CPU specialises this for vectors.
 template <class V, class = void>
 struct Lanes {
   using Scalar = V;
   using Bits = Either<sizeof(V) == 8, i64, i32>;
+  using Unsigned = Either<sizeof(V) == 8, u64, u32>;
 };
 template <class V>
 using Scalar = typename Lanes<Part<V>>::Scalar;
@@ -138,7 +139,7 @@ LF_FN Pair<V> number(int x, Pair<V> /*type*/) {
   return {splat<V>(x), V{}};
 }
 
-// These two are for values that are not NaN.
+// These two give b if either is NaN.
 template <class V>
 LF_FN V larger(V a, V b) {
   return a > b ? a : b;

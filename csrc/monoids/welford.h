@@ -75,7 +75,7 @@ struct Welford {
 
   static LF_FN Results<V> finish(State s, Finish<V> how) {
     const V spread = s.squares / how.parameter;
-    return {(how.root ? square_root(spread) : spread * s.unit) * s.unit,
+    return {(how.variant ? square_root(spread) : spread * s.unit) * s.unit,
             s.count > V{} ? if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit : spread};
   }
 

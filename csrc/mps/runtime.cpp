@@ -5,6 +5,8 @@
 namespace lanefold::mps {
 namespace {
 
+constexpr unsigned kArgumentsSlot = 30;  // see kernels/platform/metal.h
+
 // The shim passes bytes from torch 2.14. Before that, its 31 slots take one int64 each, which is
 // too few. So this calls what the newer shim wraps, MetalKernelFunction::setArg, on the same
 // handle.
@@ -16,7 +18,7 @@ const char* set_bytes_symbol(int torch_minor) {
 }  // namespace
 
 Runtime::Runtime(const std::string& torch_library, int torch_minor)
-    : shim_{gpu::Library(torch_library)},
+    : shim_{jit::Library(torch_library)},
       set_bytes_(reinterpret_cast<decltype(set_bytes_)>(
           shim_.library.find(set_bytes_symbol(torch_minor)))) {
   if (torch_minor >= 13) {
@@ -43,7 +45,7 @@ gpu::Function Runtime::build(const std::string& source, const std::string& name)
   Handle function = nullptr;
   if (shim_.aoti_torch_mps_create_shader_library(source.c_str(), &shaders) != 0 ||
       shim_.aoti_torch_mps_get_kernel_function(shaders, name.c_str(), &function) != 0) {
-    throw gpu::BuildError(name + " did not compile: " + last_error());
+    throw jit::BuildError(name + " did not compile: " + last_error());
   }
   return function;
 }
@@ -52,7 +54,7 @@ void Runtime::clear(gpu::Buffer /*buffer*/, gpu::Stream /*stream*/) {
   throw std::logic_error("only a single pass clears scratch, and Metal cannot run one");
 }
 
-void Runtime::launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+void Runtime::launch(gpu::Function function, i64 blocks, int threads, gpu::Buffers buffers,
                      std::span<const i64> arguments, gpu::Stream /*stream*/) {
   std::string failure;
   const auto check = [&](int status) {
@@ -70,7 +72,7 @@ void Runtime::launch(gpu::Function function, i64 blocks, int threads, const gpu:
         check(shim_.aoti_torch_mps_set_arg_tensor(function, slot, buffers[slot].tensor));
       }
     }
-    set_bytes_(function, buffers.size(), arguments.data(), arguments.size_bytes());
+    set_bytes_(function, kArgumentsSlot, arguments.data(), arguments.size_bytes());
     // A grid is counted in threads, and has at most 2^32 of them along one axis.
     const std::array<uint64_t, 2> grid{static_cast<uint64_t>(threads),
                                        static_cast<uint64_t>(blocks)};

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <mutex>
 
-#include "gpu/library.h"
 #include "gpu/runtime.h"
+#include "jit/library.h"
 
 namespace lanefold::mps {
 
@@ -13,7 +13,7 @@ using Handle = void*;
 
 // Every entry point returns a status, which is 0 for success.
 struct Shim {
-  gpu::Library library;
+  jit::Library library;
   LF_IMPORT(aoti_torch_mps_create_shader_library, const char* source, Handle* shaders);
   LF_IMPORT(aoti_torch_mps_get_kernel_function, Handle shaders, const char* name, Handle* function);
   LF_IMPORT(aoti_torch_mps_run_command_block, Handle function, void (*block)(Handle, void*),
@@ -34,7 +34,7 @@ class Runtime final : public gpu::Runtime {
   std::string_view library() const override;
   gpu::Function build(const std::string& source, const std::string& name) override;
   void clear(gpu::Buffer buffer, gpu::Stream stream) override;
-  void launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+  void launch(gpu::Function function, i64 blocks, int threads, gpu::Buffers buffers,
               std::span<const i64> arguments, gpu::Stream stream) override;
 
  private:

@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 
 #include "ops/devices.h"
 
@@ -23,7 +24,7 @@ at::ScalarType element_of(const Call& call) {
 
 void set_options(plan::Problem& problem, const Call& call) {
   const Request& request = call.request;
-  problem.root = call.op.root;
+  problem.variant = call.op.variant;
   problem.counts = call.op.divisor != Divisor::kNone && request.selects();
   problem.reverse = request.options.reverse;
   problem.exclusive = request.options.exclusive || call.fold == plan::Fold::kAdjoint;
@@ -43,7 +44,7 @@ void set_options(plan::Problem& problem, const Call& call) {
 // Turns a complex problem into a real one: of both parts if the input has them, else of the first.
 void fold_parts(plan::Problem& problem) {
   plan::Dim parts{2, {}};
-  for (const Operand operand : plan::kAllOperands) {
+  for (const Operand operand : problem.operands()) {
     const plan::Dtype part = plan::part_of(problem.dtype[operand]);
     if (std::exchange(problem.dtype[operand], part) == part) continue;
     parts.stride[operand] = problem.has(operand) ? 1 : 0;
@@ -61,23 +62,42 @@ int64_t stride_from_end(const Tensor& x, int64_t dim) {
   return dim >= x.dim() || x.sizes()[x.dim() - 1 - dim] == 1 ? 0 : x.strides()[x.dim() - 1 - dim];
 }
 
+// See `Math::from_bits`.
+i64 bits_of(const at::Scalar& number, plan::Dtype dtype) {
+  if (!plan::is_floating(dtype)) return number.toLong();
+  return dtype == plan::Dtype::kDouble ? std::bit_cast<i64>(number.toDouble())
+                                       : std::bit_cast<i32>(static_cast<float>(number.toDouble()));
+}
+
+// A view of field k of each packed seed or state. A float32 takes the low half of its word.
+Tensor field_of(const Tensor& first_words, size_t k, at::ScalarType type) {
+  const Tensor words =
+      first_words.as_strided(first_words.sizes(), first_words.strides(), static_cast<int64_t>(k));
+  return at::isFloatingType(type) ? words.unsqueeze(-1).view(type).select(-1, 0) : words;
+}
+
 class Binding {
  public:
   Binding(const Call& call, const Tensors& results)
       : call_(call), element_(element_of(call)), problem_{call.fold, dtype_of(element_)} {
     const Request& request = call.request;
     set_options(problem_, call);
-    const int first = call.op.returns == Returns::kSecond ? kSecond : kFirst;
-    for (size_t k = 0; k < results.size(); ++k) {
-      bind(k < call.dtypes.size() ? static_cast<Operand>(first + k) : kState, results[k]);
-    }
+    const int skipped = call.op.returns == Returns::kSecond ? 1 : 0;
+    for (int k = 0; k < std::ssize(call.dtypes); ++k)
+      bind(plan::result_operand(skipped + k), results[k]);
+    states_ = at::TensorList(results).slice(call.dtypes.size());
+    if (!states_.empty()) bind(kState, is_own(call.fold) ? keep(make_words()) : states_[0]);
     // Inputs come second, as asking to write moves a tensor that was copied lazily. No kernel reads
     // a real number as a complex one.
     const bool complex = at::isComplexType(element_);
     const bool has_parts = request.gain != nullptr || request.initial != nullptr;
-    bind(kInput, complex && has_parts && !request.input.is_complex()
-                     ? keep(request.input.to(element_))
-                     : request.input);
+    if (request.application != nullptr) {
+      bind_program(*request.application);
+    } else {
+      bind(kInput, complex && has_parts && !request.input.is_complex()
+                       ? keep(request.input.to(element_))
+                       : request.input);
+    }
     if (request.gain != nullptr) bind_gain(*request.gain);
     if (request.weight != nullptr) bind(kWeight, *request.weight);
     if (request.flags != nullptr) bind(kFlags, *request.flags);
@@ -88,6 +108,10 @@ class Binding {
     }
     if (request.initial != nullptr) bind_seed(*request.initial);
     if (request.offsets != nullptr) bind(kOffsets, keep(request.offsets->contiguous()));
+    // A kernel that reads bool takes any byte but zero as true.
+    if (element_ == at::kBool && request.input.element_size() == 1 && problem_.program == nullptr) {
+      problem_.dtype[kInput] = plan::Dtype::kBool;
+    }
     type_absent_operands();
     add_dims();
   }
@@ -99,6 +123,9 @@ class Binding {
     if (by_parts) fold_parts(problem_);
     problem_.simplify();
     run_on(call_.request.input.device(), problem_);
+    for (size_t k = 0; is_own(call_.fold) && k < states_.size(); ++k) {
+      states_[k].copy_(field_of(*tensors_[kState], k, states_[k].scalar_type()));
+    }
     for (const Operand result : {kFirst, kState}) {
       if (by_parts && real_input && problem_.has(result)) {
         at::view_as_real(*tensors_[result]).select(-1, 1).zero_();
@@ -114,7 +141,7 @@ class Binding {
     tensors_[operand] = &x;
     problem_.dtype[operand] = dtype_of(x.scalar_type());
     problem_.data[operand] = static_cast<std::byte*>(
-        is_result(operand) ? x.mutable_data_ptr() : const_cast<void*>(x.const_data_ptr()));
+        plan::is_result(operand) ? x.mutable_data_ptr() : const_cast<void*>(x.const_data_ptr()));
     problem_.tensor[operand] = &x;
   }
 
@@ -135,14 +162,62 @@ class Binding {
     bind(kSeed, initial.scalar_type() == call_.element ? initial : keep(initial.to(type)));
   }
 
+  void bind_program(const Application& application) {
+    const plan::Program& program = application.program;
+    problem_.program = &program;
+    problem_.inputs = static_cast<int>(program.inputs.size());
+    problem_.results = std::max(program.results, 2);
+    for (int k = 0; k < problem_.inputs; ++k) bind(plan::input_operand(k), application.inputs[k]);
+    for (size_t k = 0; k < program.numbers.size(); ++k) {
+      numbers_.push_back(bits_of(application.numbers[k], program.numbers[k]));
+    }
+    problem_.numbers = numbers_;
+    choose_lead(application.inputs);
+    if (application.initials.empty()) return;
+
+    // The last field says that a state holds something.
+    const Tensor& words = keep(make_words());
+    field_of(words, program.fields.size() - 1, at::kLong).fill_(1);
+    for (size_t k = 0; k < application.initials.size(); ++k) {
+      const Tensor initial = application.initials[k].to(at::toOpMathType(call_.dtypes[k]));
+      const Tensor field = field_of(words, k, initial.scalar_type());
+      is_number(initial) ? field.fill_(initial.item()) : field.copy_(initial);
+    }
+    bind(kSeed, words);
+  }
+
+  // The first of each seed's or state's words, which are all zero.
+  Tensor make_words() const {
+    const Request& request = call_.request;
+    at::DimVector shape = call_.end_shape(request.input.sizes(), call_.segments);
+    shape.push_back(std::ssize(request.application->program.fields));
+    return at::zeros(shape, request.input.options().dtype(at::kLong)).select(-1, 0);
+  }
+
+  // The input that is least broadcast leads, and then the widest. Dims ahead of the folded ones
+  // only break ties, as the size of a batch must not change the bits.
+  void choose_lead(at::TensorList inputs) {
+    const int64_t rank = call_.request.input.dim();
+    const int64_t trailing = rank - std::countr_zero(call_.folded.to_ullong());
+    const auto weight = [&](const Tensor& x) {
+      std::array<int64_t, 3> weight{0, x.element_size(), 0};
+      for (int64_t d = 0; d < rank; ++d)
+        weight[d < trailing ? 0 : 2] += stride_from_end(x, d) != 0 ? 1 : 0;
+      return weight;
+    };
+    problem_.lead = plan::input_operand(
+        static_cast<int>(std::ranges::max_element(inputs, {}, weight) - inputs.begin()));
+  }
+
   // A kernel's source names every operand, so each needs a type that its code compiles with.
   void type_absent_operands() {
-    for (const Operand operand : plan::kAllOperands) {
+    for (const Operand operand : problem_.operands()) {
       if (problem_.has(operand)) continue;
-      const Operand like = operand != kFirst && is_result(operand) ? kFirst : kInput;
-      problem_.dtype[operand] = operand == kFlags     ? plan::Dtype::kBool
-                                : operand == kOffsets ? plan::Dtype::kLong
-                                                      : problem_.dtype[like];
+      const Operand like = operand != kFirst && plan::is_result(operand) ? kFirst : kInput;
+      problem_.dtype[operand] = operand == kFlags ? plan::Dtype::kBool
+                                : operand == kOffsets || problem_.is_packed(operand)
+                                    ? plan::Dtype::kLong
+                                    : problem_.dtype[like];
     }
   }
 
@@ -171,9 +246,11 @@ class Binding {
   const Call& call_;
   at::ScalarType element_;
   plan::Problem problem_;
+  at::TensorList states_;
+  c10::SmallVector<i64, 8> numbers_;
   plan::PerOperand<const Tensor*> tensors_{};
   c10::SmallVector<Operand, kOperands> strided_;
-  c10::SmallVector<Tensor, kOperands> kept_;  // which never grows, and so never moves
+  c10::SmallVector<Tensor, kMoreResults> kept_;  // which never grows, and so never moves
 };
 
 }  // namespace

@@ -23,10 +23,18 @@ std::optional<plan::Dtype> find_dtype(at::ScalarType type) {
   }
 }
 
+at::ScalarType scalar_type_of(plan::Dtype dtype) {
+#define LF_NAMED(name, ...) at::ScalarType::name,
+  constexpr at::ScalarType kTypes[] = {LF_DTYPES(LF_NAMED)};
+#undef LF_NAMED
+  return kTypes[static_cast<int>(dtype)];
+}
+
 std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Request& request) {
   const at::ScalarType input = request.input.scalar_type();
   const auto lacks = [&](at::ScalarType type) {
-    return !find_dtype(type) || (at::isComplexType(type) && !op.takes_complex);
+    return !find_dtype(type) ||
+           (at::isComplexType(type) && (!op.takes_complex || request.application != nullptr));
   };
   // No kernel drops an imaginary part, or casts NaN to an integer.
   const auto lacks_cast_to = [&](at::ScalarType type) {
@@ -69,7 +77,7 @@ Call::Call(const Operator& op, const Request& request)
   // The norm of one element is its magnitude, even if a power of that would overflow.
   if (op.typing == Typing::kNormed && length == 1 && fold != Fold::kNorm0 && !may_be_empty)
     fold = Fold::kNormMax;
-  if (!is_scan() && !op.of_nothing && !may_be_empty) check_not_empty();
+  if (!is_scan() && op.typing == Typing::kInputs && !may_be_empty) check_not_empty();
   check_outs();
 }
 
@@ -139,11 +147,14 @@ void Call::check_options() const {
                      " must be bool, but is ", request.flags->scalar_type());
     check(*request.flags, name, sizes, false);
   }
-  if (request.initial != nullptr) {
-    const at::ScalarType type = request.initial->scalar_type();
-    TORCH_CHECK_TYPE(at::canCast(type, element == at::kBool ? at::kLong : element), op.name,
-                     "(): an initial value of ", type, " can't be cast to ", element);
-    check(*request.initial, "initial", end_shape(sizes, segments), true);
+  const bool own = op.typing == Typing::kOwn;
+  for (size_t k = 0; k < (own ? dtypes.size() : 1) && request.initial_of(k) != nullptr; ++k) {
+    const at::Tensor& initial = *request.initial_of(k);
+    const at::ScalarType target = own ? dtypes[k] : element;
+    TORCH_CHECK_TYPE(at::canCast(initial.scalar_type(), target == at::kBool ? at::kLong : target),
+                     op.name, "(): an initial value of ", initial.scalar_type(),
+                     " can't be cast to ", target);
+    check(initial, "initial", end_shape(sizes, segments), true);
   }
 }
 
@@ -158,6 +169,14 @@ at::ScalarType Call::accumulator(bool widens) const {
   if (widens && at::toRealValueType(element) == at::kFloat)
     return at::promoteTypes(element, at::kDouble);
   return at::toOpMathType(element);
+}
+
+c10::SmallVector<at::ScalarType, 2> Call::state_dtypes(bool widens) const {
+  if (!request.options.return_state) return {};
+  if (op.typing != Typing::kOwn) return {accumulator(widens)};
+  c10::SmallVector<at::ScalarType, 2> states;
+  for (const at::ScalarType dtype : dtypes) states.push_back(at::toOpMathType(dtype));
+  return states;
 }
 
 void Call::resolve_dtypes() {
@@ -208,6 +227,11 @@ void Call::resolve_dtypes() {
       element = at::kBool;
       dtypes.push_back(out.value_or(input) == at::kByte ? at::kByte : at::kBool);
       return;
+    case Typing::kOwn:
+      for (int k = 0; k < request.application->program.results; ++k) {
+        dtypes.push_back(scalar_type_of(request.application->program.fields[k]));
+      }
+      return;
     case Typing::kInputs: break;
   }
 
@@ -234,14 +258,16 @@ void Call::check_not_empty() const {
 }
 
 void Call::check_outs() const {
-  if (request.outs.size() == 2) {
-    const at::MemOverlapStatus overlap = at::get_overlap_status(*request.outs[0], *request.outs[1]);
-    TORCH_CHECK_VALUE(
-        overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial, op.name,
-        "(): the two out tensors must not overlap");
-  }
+  TORCH_CHECK_TYPE(request.outs.empty() || request.outs.size() == dtypes.size(), op.name,
+                   "(): out must have one tensor for each of ", dtypes.size(), " results");
   for (size_t k = 0; k < request.outs.size(); ++k) {
     const at::Tensor& out = *request.outs[k];
+    for (size_t other = 0; other < k; ++other) {
+      const at::MemOverlapStatus overlap = at::get_overlap_status(out, *request.outs[other]);
+      TORCH_CHECK_VALUE(
+          overlap != at::MemOverlapStatus::Full && overlap != at::MemOverlapStatus::Partial,
+          op.name, "(): two out tensors must not overlap");
+    }
     TORCH_CHECK(out.scalar_type() == dtypes[k], op.name, "(): Expected out tensor to have dtype ",
                 dtypes[k], ", but got ", out.scalar_type(), " instead");
     TORCH_CHECK(out.device() == request.input.device(), op.name,

@@ -14,6 +14,8 @@ std::optional<plan::Dtype> find_dtype(at::ScalarType type);
 // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
 inline plan::Dtype dtype_of(at::ScalarType type) { return *find_dtype(type); }
 
+at::ScalarType scalar_type_of(plan::Dtype dtype);
+
 // The first of the request's dtypes for which there are no kernels.
 std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Request& request);
 
@@ -29,6 +31,8 @@ struct Call {
   bool returns_positions() const;
   // The type that a fold is carried in. The CPU widens float32 in a scan.
   at::ScalarType accumulator(bool widens) const;
+  // The dtypes of the states that follow the results.
+  c10::SmallVector<at::ScalarType, 2> state_dtypes(bool widens) const;
 
   // The shape of a reduction's results, and of a scan's seeds and states. `segments` counts only
   // with offsets.

@@ -54,6 +54,19 @@ Tensors call_op(const std::string& name, const std::string& overload, torch::jit
   return results;
 }
 
+Tensor no_derivative(const Linearisation& call) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, call.op.name, "(): lanefold has no derivative for this");
+}
+
+bool are_final(at::TensorList tensors) {
+  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::FuncTorchBatched,
+                                             c10::DispatchKey::FuncTorchGradWrapper,
+                                             c10::DispatchKey::Batched});
+  return !at::GradMode::is_enabled() && std::ranges::none_of(tensors, [&](const Tensor& x) {
+    return x.defined() && (x.key_set().has_any(kTransforms) || x._fw_grad(0).defined());
+  });
+}
+
 Tensor widened(const Tensor& x) {
   return x.defined() && x.is_floating_point() ? x.to(at::toOpMathType(x.scalar_type())) : x;
 }
@@ -67,9 +80,11 @@ Tensor weighted(const Tensor& x, const Tensor& weight) {
 
 Tensor plus(const Tensor& a, const Tensor& b) { return !a.defined() ? b : b.defined() ? a + b : a; }
 
-Tensor share(const Tensor& x, const Tensor& total) {
-  return at::where(x == -std::numeric_limits<double>::infinity(), x.detach(), x - total).exp();
+Tensor log_divisor(const Tensor& total) {
+  return total.masked_fill(total == -std::numeric_limits<double>::infinity(), 0);
 }
+
+Tensor share(const Tensor& x, const Tensor& total) { return (x - log_divisor(total)).exp(); }
 
 Tensor positions(const Linearisation& call, at::Device device) {
   c10::SymDimVector shape(call.sizes.size(), 1);

@@ -69,6 +69,12 @@ using Keywords = std::unordered_map<std::string, c10::IValue>;
 Tensors call_op(const std::string& name, const std::string& overload, torch::jit::Stack arguments,
                 const Keywords& keywords);
 
+// Throws, for an operator that has been given no case.
+at::Tensor no_derivative(const Linearisation& call);
+
+// Whether nothing will differentiate or batch what is computed from these.
+bool are_final(at::TensorList tensors);
+
 // 16-bit floats are differentiated in float32, and rounded once.
 at::Tensor widened(const at::Tensor& x);
 at::Tensor conjugate(const at::Tensor& x);
@@ -76,7 +82,9 @@ at::Tensor conjugate(const at::Tensor& x);
 at::Tensor weighted(const at::Tensor& x, const at::Tensor& weight);
 // An undefined term is 0.
 at::Tensor plus(const at::Tensor& a, const at::Tensor& b);
-// exp(x - total), which is 0 for a term of -inf even if the total is -inf too.
+// A total of -inf as 0, so that its terms have a share of 0 and not NaN.
+at::Tensor log_divisor(const at::Tensor& total);
+// exp(x - total)
 at::Tensor share(const at::Tensor& x, const at::Tensor& total);
 // The row-major position of each element within the folded dims, in a shape that broadcasts.
 at::Tensor positions(const Linearisation& call, at::Device device);

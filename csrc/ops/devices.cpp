@@ -36,7 +36,7 @@ Cuda& cuda_device(c10::DeviceIndex index) {
     // By this name the loader finds the NVRTC that torch has already loaded.
     const auto major = at::detail::getCUDAHooks().versionCUDART() / 1000;
     cuda::Compiler compiler("libnvrtc.so." + std::to_string(major),
-                            gpu::DiskCache(gpu::DiskCache::default_folder()));
+                            jit::DiskCache(jit::DiskCache::default_folder()));
     devices[index] = new Cuda{{"libcuda.so.1", std::move(compiler), index}};
   }
   return *devices[index];
@@ -45,7 +45,7 @@ Cuda& cuda_device(c10::DeviceIndex index) {
 gpu::Engine& mps_engine() {
   // Metal's shim is in the library that has torch's CPU code.
   static auto* const engine = new gpu::Engine(*new mps::Runtime(
-      gpu::Library::path_of(reinterpret_cast<const void*>(&at::get_cpu_capability)),
+      jit::Library::path_of(reinterpret_cast<const void*>(&at::get_cpu_capability)),
       TORCH_VERSION_MINOR));
   return *engine;
 }
@@ -64,7 +64,8 @@ void run_with(gpu::Engine& engine, const plan::KernelSpecs& specs, const plan::P
 void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Device device,
               gpu::Stream stream) {
   const plan::KernelSpecs specs = plan::choose_kernels(problem, engine.device());
-  if (engine.device().checks_kernels) {
+  // Nothing says what a user's program may be given.
+  if (engine.device().checks_kernels && problem.program == nullptr) {
     engine.check_once(specs, [&] {
       check_kernels(specs, problem, device, [&](const plan::Problem& probe) {
         run_with(engine, specs, probe, device, stream);

@@ -11,7 +11,6 @@ namespace lanefold::ops {
 namespace {
 
 using at::Tensor;
-using plan::Fold;
 
 // Whether `out` must wait for a copy, as writing it could change an element that is still to be
 // read. A scan reads each element before it writes that same place.
@@ -20,6 +19,12 @@ bool needs_temporary(const Call& call, const Tensor& out) {
   const Tensor& input = request.input;
   const auto is_alias = [&](const Tensor* x) { return x != nullptr && out.is_alias_of(*x); };
   if (std::ranges::any_of(request.extras(), is_alias)) return true;
+  if (const Application* application = request.application) {
+    const auto aliases = [&](const Tensor& x) { return out.is_alias_of(x); };
+    if (std::ranges::any_of(application->inputs, aliases) ||
+        std::ranges::any_of(application->initials, aliases))
+      return true;
+  }
   // The CPU writes a flattened scan's results as one run.
   if (call.is_scan() && request.dims.empty() && !out.is_contiguous()) return true;
   if (!out.is_alias_of(input)) return false;
@@ -48,21 +53,22 @@ void check_offsets(const Call& call) {
 
 // What a fold of no elements gives as the result k, which is not a position.
 at::Scalar identity(const Call& call, size_t k) {
+  if (call.op.typing == Typing::kOwn) return call.request.application->identities[k];
   if (call.request.order < 0) return INFINITY;
-  if (call.op.of_nothing) return *call.op.of_nothing;
-  const bool highest = call.fold == Fold::kMin || call.fold == Fold::kArgmin ||
-                       call.fold == Fold::kCummin || call.fold == Fold::kRunningMin ||
-                       (call.fold == Fold::kMinMax && k == 0);
-  if (at::isFloatingType(call.element)) return highest ? INFINITY : -INFINITY;
+  const double value =
+      k == 1 ? call.op.second_of_nothing.value_or(call.op.of_nothing) : call.op.of_nothing;
+  if (!std::isinf(value) || at::isFloatingType(call.element)) return value;
   const Pair<i64> range = plan::range_of(dtype_of(call.element));
-  return static_cast<int64_t>(highest ? range.y : range.x);
+  return static_cast<int64_t>(value > 0 ? range.y : range.x);
 }
 
 // Fills result k, or a part of it, with what comes before any element.
 void fill_opening(const Call& call, const Tensor& result, size_t k) {
-  if (k + 1 == call.dtypes.size() && call.returns_positions()) {
+  const bool is_state = k >= call.dtypes.size();
+  if (is_state) k -= call.dtypes.size();  // it opens as its result does
+  if (!is_state && k + 1 == call.dtypes.size() && call.returns_positions()) {
     result.fill_(-1);
-  } else if (const Tensor* initial = call.request.initial) {
+  } else if (const Tensor* initial = call.request.initial_of(k)) {
     is_number(*initial) ? result.fill_(initial->to(result.scalar_type()).item())
                         : result.copy_(*initial);
   } else {
@@ -107,9 +113,9 @@ Tensors execute(const Call& call) {
     if (direct) at::native::resize_output(*request.outs[k], call.shape);
     results.push_back(direct ? *request.outs[k] : allocate(call.shape, call.dtypes[k], device));
   }
-  if (request.options.return_state) {
-    results.push_back(allocate(call.end_shape(request.input.sizes(), call.segments),
-                               call.accumulator(runs_on_host(device)), device));
+  for (const at::ScalarType dtype : call.state_dtypes(runs_on_host(device))) {
+    results.push_back(
+        allocate(call.end_shape(request.input.sizes(), call.segments), dtype, device));
   }
 
   const int64_t count = request.input.numel() > 0 ? call.length : 0;
@@ -120,7 +126,7 @@ Tensors execute(const Call& call) {
   }
   fill(call, results);
 
-  for (size_t k = 0; copies && k < results.size(); ++k) {
+  for (size_t k = 0; copies && k < request.outs.size(); ++k) {
     at::native::resize_output(*request.outs[k], call.shape);
     results[k] = request.outs[k]->copy_(results[k]);
   }

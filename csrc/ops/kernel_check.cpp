@@ -107,12 +107,12 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
     // Every operand is a tensor of bytes, and a result that nobody writes keeps these.
     plan::PerOperand<at::Tensor> host;
     plan::PerOperand<at::Tensor> copy;
-    for (const Operand operand : plan::kAllOperands) {
+    for (const Operand operand : problem.operands()) {
       if (!problem.has(operand)) continue;
       const Dtype dtype = problem.dtype[operand];
       host[operand] = at::full({on_host.extent(operand)}, 0x55, at::kByte);
       bind(on_host, operand, host[operand]);
-      if (!is_result(operand)) {
+      if (!plan::is_result(operand)) {
         std::vector<double> values =
             make_values(on_host, operand, host[operand].numel() / plan::size_of(dtype));
         if (operand == kInput && second && !has_nan) {
@@ -140,7 +140,7 @@ void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem,
     for (const Operand result : {kFirst, kSecond, kState}) {
       if (host[result].defined() &&
           !agree(copy[result].cpu(), host[result], plan::part_of(problem.dtype[result]))) {
-        throw gpu::BuildError(gpu::kernel_name(plan::main_kernel(specs)) +
+        throw jit::BuildError(gpu::kernel_name(plan::main_kernel(specs)) +
                               " failed its known-answer check" + (with_nan ? " on NaN" : ""));
       }
     }

@@ -9,7 +9,7 @@
 
 namespace lanefold::ops {
 
-// Has `solve` run a small problem like `problem` on the device, and throws gpu::BuildError unless
+// Has `solve` run a small problem like `problem` on the device, and throws jit::BuildError unless
 // the CPU back end agrees. It waits for the device.
 void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem, c10::Device device,
                    const std::function<void(const plan::Problem&)>& solve);

@@ -122,8 +122,17 @@ void define(torch::Library& library, const Operator& op, Form form) {
 std::vector<Form> forms_of(const Operator& op) {
   if (op.fold == plan::Fold::kAdjoint) return {Form::kPlain, Form::kState};
   if (op.is_scan()) return {Form::kPlain, Form::kOut, Form::kState};
-  if (op.returns == Returns::kBoth && op.divisor != Divisor::kNone) return {Form::kPlain};
+  if (op.name[0] == '_' || (op.returns == Returns::kBoth && op.divisor != Divisor::kNone))
+    return {Form::kPlain};
   return {Form::kPlain, Form::kOut};
+}
+
+std::vector<std::string> public_names() {
+  std::vector<std::string> names;
+  for (const Operator& op : operators()) {
+    if (op.name[0] != '_' && *op.overload == 0) names.emplace_back(op.name);
+  }
+  return names;
 }
 
 }  // namespace
@@ -137,6 +146,7 @@ TORCH_LIBRARY(lanefold, library) {
     if (op.fold == plan::Fold::kAdjoint) continue;
     for (const Form form : forms_of(op)) define_numbers(library, schema_of(op, form));
   }
+  library.def("_public_names", public_names);
   library.def("_tune", tune);
   library.def("_instruction_set", [] { return std::string(cpu::instruction_set().name); });
 }

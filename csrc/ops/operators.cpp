@@ -7,7 +7,6 @@ namespace {
 
 using plan::Fold;
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 constexpr const char* kPlain = "Tensor self";
@@ -27,6 +26,9 @@ constexpr const char* kSpread =
     "Tensor self, int[1]? dim=None, bool? unbiased=None, bool keepdim=False, *, "
     "Scalar? correction=None";
 
+constexpr const char* kTypedSpread =
+    "Tensor self, int[1]? dim, bool keepdim, *, Scalar? correction, ScalarType? dtype";
+
 }  // namespace
 
 std::span<const Operator> operators() {
@@ -38,15 +40,19 @@ std::span<const Operator> operators() {
       {.name = "cumprod", .fold = Fold::kCumprod, .typing = kPromoted, .arguments = kTypedScan,
        .swaps = {"cumprod", "cumprod.out", "cumprod_"}, .of_nothing = 1, .takes_complex = true},
       {.name = "cummax", .fold = Fold::kCummax, .typing = kInputs, .arguments = kScan,
-       .swaps = {"cummax", "cummax.out"}, .returns = Returns::kBoth},
+       .swaps = {"cummax", "cummax.out"}, .returns = Returns::kBoth,
+       .of_nothing = -kInfinity},
       {.name = "cummin", .fold = Fold::kCummin, .typing = kInputs, .arguments = kScan,
-       .swaps = {"cummin", "cummin.out"}, .returns = Returns::kBoth},
+       .swaps = {"cummin", "cummin.out"}, .returns = Returns::kBoth,
+       .of_nothing = kInfinity},
       {.name = "logcumsumexp", .fold = Fold::kLogcumsumexp, .typing = kFloating, .arguments = kScan,
        .swaps = {"logcumsumexp", "logcumsumexp.out"}, .of_nothing = -kInfinity},
       {.name = "cummax", .fold = Fold::kRunningMax, .typing = kInputs, .arguments = kValuesScan,
-       .swaps = {}, .overload = "values"},
+       .swaps = {}, .overload = "values",
+       .of_nothing = -kInfinity},
       {.name = "cummin", .fold = Fold::kRunningMin, .typing = kInputs, .arguments = kValuesScan,
-       .swaps = {}, .overload = "values"},
+       .swaps = {}, .overload = "values",
+       .of_nothing = kInfinity},
 
       {.name = "linear_recurrence", .fold = Fold::kRecurrence, .typing = kGated,
        .arguments = kGatedScan, .swaps = {}, .of_nothing = 0, .takes_complex = true},
@@ -85,38 +91,52 @@ std::span<const Operator> operators() {
        .of_nothing = 1, .takes_complex = true},
       {.name = "aminmax", .fold = Fold::kMinMax, .typing = kInputs, .arguments = kNamedDims,
        .swaps = {"aminmax", "aminmax.out"}, .returns = Returns::kBoth,
-       .takes_initial = true},
+       .of_nothing = kInfinity, .second_of_nothing = -kInfinity, .takes_initial = true},
       {.name = "amax", .fold = Fold::kMax, .typing = kInputs, .arguments = kDims,
-       .swaps = {"amax", "amax.out"}, .takes_initial = true},
+       .swaps = {"amax", "amax.out"},
+       .of_nothing = -kInfinity, .takes_initial = true},
       {.name = "amin", .fold = Fold::kMin, .typing = kInputs, .arguments = kDims,
-       .swaps = {"amin", "amin.out"}, .takes_initial = true},
+       .swaps = {"amin", "amin.out"},
+       .of_nothing = kInfinity, .takes_initial = true},
       {.name = "max", .fold = Fold::kMax, .typing = kInputs, .arguments = kPlain,
-       .swaps = {"max", "max.unary_out"}, .takes_initial = true},
+       .swaps = {"max", "max.unary_out"},
+       .of_nothing = -kInfinity, .takes_initial = true},
       {.name = "min", .fold = Fold::kMin, .typing = kInputs, .arguments = kPlain,
-       .swaps = {"min", "min.unary_out"}, .takes_initial = true},
+       .swaps = {"min", "min.unary_out"},
+       .of_nothing = kInfinity, .takes_initial = true},
       {.name = "max", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kGivenDims,
        .swaps = {"max.dim", "max.dim_max"}, .overload = "dim", .returns = Returns::kBoth,
-       .takes_initial = true},
+       .of_nothing = -kInfinity, .takes_initial = true},
       {.name = "min", .fold = Fold::kArgmin, .typing = kInputs, .arguments = kGivenDims,
        .swaps = {"min.dim", "min.dim_min"}, .overload = "dim", .returns = Returns::kBoth,
-       .takes_initial = true},
+       .of_nothing = kInfinity, .takes_initial = true},
       {.name = "argmax", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kDims,
-       .swaps = {"argmax", "argmax.out"}, .returns = Returns::kSecond, .takes_initial = true},
+       .swaps = {"argmax", "argmax.out"}, .returns = Returns::kSecond,
+       .of_nothing = -kInfinity, .takes_initial = true},
       {.name = "argmin", .fold = Fold::kArgmin, .typing = kInputs, .arguments = kDims,
-       .swaps = {"argmin", "argmin.out"}, .returns = Returns::kSecond, .takes_initial = true},
+       .swaps = {"argmin", "argmin.out"}, .returns = Returns::kSecond,
+       .of_nothing = kInfinity, .takes_initial = true},
 
       {.name = "var", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"var.correction", "var.correction_out"},
        .divisor = Divisor::kFreedom, .of_nothing = kNan},
       {.name = "std", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"std.correction", "std.correction_out"},
-       .divisor = Divisor::kFreedom, .root = true, .of_nothing = kNan},
+       .divisor = Divisor::kFreedom, .variant = true, .of_nothing = kNan},
       {.name = "var_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"var_mean.correction"}, .returns = Returns::kBoth,
        .divisor = Divisor::kFreedom, .of_nothing = kNan},
       {.name = "std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"std_mean.correction"}, .returns = Returns::kBoth,
-       .divisor = Divisor::kFreedom, .root = true, .of_nothing = kNan},
+       .divisor = Divisor::kFreedom, .variant = true, .of_nothing = kNan},
+
+      // The states that shards exchange. The first has no derivative.
+      {.name = "_split_prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
+       .swaps = {}, .returns = Returns::kBoth, .variant = true, .of_nothing = 1,
+       .second_of_nothing = 0, .takes_complex = true},
+      {.name = "_std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kTypedSpread,
+       .swaps = {}, .returns = Returns::kBoth, .divisor = Divisor::kFreedom, .variant = true,
+       .of_nothing = kNan},
   };
   // clang-format on
   return table;

@@ -13,12 +13,13 @@ namespace lanefold::ops {
 enum class Typing : u8 {
   kPromoted,  // `dtype=`, else `out=`, else the input's with integers as int64
   kAveraged,  // `dtype=`, else `out=`, else the input's; it must be floating
-  kInputs,    // the input's
+  kInputs,    // the input's; as for an extreme, there must be an element or an option
   kFloating,  // the input's, which must be floating
   kFloated,   // the input's, with integers as torch's default dtype
   kNormed,    // `dtype=`, which must not be narrower, else the input's; it must be floating
   kGated,     // the input's, which must be floating, promoted with the gain's
   kTruth,     // bool, stored as uint8 if the input or `out=` is
+  kOwn,       // the fields of a user's monoid
 };
 
 // Which of its monoid's results an operator returns.
@@ -36,8 +37,10 @@ struct Operator {
   const char* overload = "";
   Returns returns = Returns::kFirst;
   Divisor divisor = Divisor::kNone;
-  bool root = false;
-  std::optional<double> of_nothing{};  // the result of an empty fold, but for an extreme
+  bool variant = false;  // see `Finish`
+  // The results of an empty fold. An infinity stands for that end of an integer dtype's range.
+  double of_nothing = 0;
+  std::optional<double> second_of_nothing{};  // if it differs, and is no position
   bool takes_complex = false;
   bool takes_initial = false;  // every scan does
 

@@ -3,7 +3,9 @@
 #include <ATen/Functions.h>
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 
+#include "cpu/host.h"
 #include "ops/derivatives.h"
 
 namespace lanefold::ops {
@@ -20,10 +22,17 @@ Tensor quotient(const Tensor& x, const Tensor& y) {
 // What belongs to a result is held with all the input's dims, as `keepdim` would leave it.
 class Reduction {
  public:
-  Reduction(const Linearisation& call, const Point& point)
+  // `gradients` are empty in forward mode.
+  Reduction(const Linearisation& call, const Point& point, at::TensorList gradients = {})
       : call_(call), point_(point), kept_(point.flags) {
     if (call.is_linear()) return;
     const Tensor& input = point.values.input;
+    const auto is_plain = [](const Tensor& x) {
+      return !x.defined() || (are_final(x) && !at::isTensorSubclassLike(x));
+    };
+    overwrites_ = !gradients.empty() && std::ranges::all_of(gradients, is_plain) &&
+                  is_plain(input) && std::ranges::all_of(point.results, is_plain) &&
+                  !input.is_complex();
     x_ = widened(as_input(call.cast ? input.to(*call.cast) : input));
     if (call.options.ignore_nan) kept_ = kept_.defined() ? (x_ == x_).logical_and(kept_) : x_ == x_;
     // A harmless value stands in for those that are left out.
@@ -74,6 +83,30 @@ class Reduction {
     return y;
   }
 
+  // Each new tensor of the input's size costs more in page faults than a pass over it does. Where
+  // nothing is traced, there is one, and these three overwrite it.
+  Tensor fresh(const Tensor& like) const {
+    Tensor x = at::empty_like(as_input(point_.values.input), like.options());
+    if (x.is_cpu()) cpu::prefer_huge_pages(x.mutable_data_ptr(), static_cast<int64_t>(x.nbytes()));
+    return x;
+  }
+  bool is_own(const Tensor& x) const { return x.defined() && x.is_same(own_); }
+
+  Tensor difference(const Tensor& x, const Tensor& y) const {
+    if (!overwrites_ || x.scalar_type() != y.scalar_type()) return x - y;
+    if (!is_own(x)) own_ = fresh(x);
+    return at::sub_out(own_, x, y);
+  }
+
+  Tensor product(const Tensor& g, const Tensor& weight) const {
+    if (!overwrites_ || !weight.defined() || g.is_complex()) return weighted(g, weight);
+    const bool selects = weight.scalar_type() == at::kBool;
+    if (!selects && weight.scalar_type() != g.scalar_type()) return weighted(g, weight);
+    Tensor result = is_own(weight) ? std::move(own_) : fresh(g);
+    return selects ? at::where_out(result, weight, g, g.new_zeros({}))
+                   : at::mul_out(result, weight, g);
+  }
+
   // From each result to its elements.
   Tensor spread(const Tensor& y) const {
     if (!point_.offsets.defined()) return y;
@@ -93,9 +126,10 @@ class Reduction {
     const bool chooses = call_.fold == Fold::kArgmax || call_.fold == Fold::kArgmin;
     if (chooses && call_.dims.size() == 1 && !selects() && !initial_.defined()) {
       // This is what weighting by a chosen position comes to, without a pass to find it.
-      result = g.new_zeros_symint(call_.sizes).scatter(call_.dims[0], y(1), g);
+      result = overwrites_ ? fresh(g).zero_().scatter_(call_.dims[0], y(1), g)
+                           : g.new_zeros_symint(call_.sizes).scatter(call_.dims[0], y(1), g);
     } else {
-      result = weighted(weighted(spread(weighted(g, scale(k, g))), conjugate(weight(k))), kept_);
+      result = weighted(product(spread(weighted(g, scale(k, g))), conjugate(weight(k))), kept_);
     }
     result = result.expand_symint(call_.sizes);
     return call_.scalar ? result.squeeze(0) : result;
@@ -104,17 +138,18 @@ class Reduction {
   // The part of the weight that a result's elements share, which is cheaper to apply apart.
   Tensor scale(size_t k, const Tensor& like) const {
     if (call_.fold == Fold::kNorm2) return quotient(at::ones_like(y(0)), y(0));
+    if (has_ties()) return 1 / ties(k).count;
     if (call_.op.divisor == Divisor::kNone) return {};
     const Tensor count = this->count(
         like.options().dtype(at::toRealValueType(at::toOpMathType(like.scalar_type()))));
     if (call_.op.divisor == Divisor::kCount || k == 1) return 1 / count.clamp_min(1);
     const Tensor slope = 1 / (count - call_.correction).clamp_min(0);
-    if (!selects()) return call_.op.root ? quotient(slope, y(0)) : 2 * slope;
+    if (!selects()) return call_.op.variant ? quotient(slope, y(0)) : 2 * slope;
     // A segment that is too short is one NaN, which the caller can drop. It must not spoil the
     // rest.
     const Tensor defined = count > call_.correction;
     return quotient(weighted(slope, defined),
-                    call_.op.root ? weighted(y(0), defined) : at::full_like(slope, 0.5));
+                    call_.op.variant ? weighted(y(0), defined) : at::full_like(slope, 0.5));
   }
 
   Tensor count(at::TensorOptions options) const {
@@ -136,16 +171,17 @@ class Reduction {
       case Fold::kArgmax:
       case Fold::kArgmin: return positions(call_, x_.device()) == spread(y(1));
       case Fold::kMoments: return k == 1 ? Tensor() : centred();
-      case Fold::kLogsumexp: return share(x_, spread(log_sum()));
+      case Fold::kLogsumexp: {
+        Tensor gap = difference(x_, spread(log_divisor(log_sum())));
+        return is_own(gap) ? gap.exp_() : gap.exp();
+      }
       case Fold::kNorm0: return at::zeros_like(x_);
       case Fold::kNorm1: return x_.sgn().conj();
       case Fold::kNorm2: return x_.conj();
       case Fold::kNormP: return x_.sgn().conj() * power_of_share();
       case Fold::kNormMax:
-      case Fold::kNormMin:
-        return x_.sgn().conj() *
-               tie_shares(x_.abs(), reduce(call_.order > 0 ? "amax" : "amin", x_.abs())).first;
-      default: return tie_shares(x_, y(k)).first;
+      case Fold::kNormMin: return weighted(x_.sgn().conj(), ties(k).elements);
+      default: return has_ties() ? ties(k).elements : no_derivative(call_);
     }
   }
 
@@ -157,7 +193,7 @@ class Reduction {
       case Fold::kArgmax:
       case Fold::kArgmin: return y(1) < 0;
       case Fold::kLogsumexp: return share(initial_, log_sum());
-      default: return tie_shares(x_, y(k)).second;
+      default: return has_ties() ? ties(k).initial / ties(k).count : no_derivative(call_);
     }
   }
 
@@ -167,16 +203,34 @@ class Reduction {
                                                                : reduce("logsumexp", x_, initial_);
   }
 
-  // The elements and the initial value that equal the extreme share its gradient evenly.
-  std::pair<Tensor, Tensor> tie_shares(const Tensor& x, const Tensor& extreme) const {
-    const auto ties = [](const Tensor& a, const Tensor& b) {
-      return (a == b).logical_or(a.isnan());
+  // The elements and the initial value that equal an extreme share its gradient evenly.
+  struct Ties {
+    Tensor elements;
+    Tensor initial;
+    Tensor count;
+  };
+
+  bool has_ties() const {
+    return call_.fold == Fold::kMax || call_.fold == Fold::kMin || call_.fold == Fold::kMinMax ||
+           call_.fold == Fold::kNormMax || call_.fold == Fold::kNormMin;
+  }
+
+  const Ties& ties(size_t k) const {
+    Ties& ties = ties_[k];
+    if (ties.count.defined()) return ties;
+    const bool of_sizes = call_.op.typing == Typing::kNormed;
+    const Tensor x = of_sizes ? x_.abs() : x_;
+    const Tensor extreme = of_sizes ? reduce(call_.order > 0 ? "amax" : "amin", x) : y(k);
+    // On the CPU it costs no wait to learn that there is no NaN to look for.
+    const bool sound = overwrites_ && x.is_cpu() && !extreme.isnan().any().item<bool>();
+    const auto equal = [&](const Tensor& a, const Tensor& b) {
+      return sound ? a == b : (a == b).logical_or(a.isnan());
     };
-    const Tensor elements = ties(x, spread(extreme));
-    const Tensor initial = initial_.defined() ? ties(initial_, extreme) : Tensor();
-    const Tensor count =
-        plus(reduce("sum", elements), initial).clamp_min(1).to(extreme.scalar_type());
-    return {elements / spread(count), initial.defined() ? initial / count : initial};
+    ties.elements = equal(x, spread(extreme));
+    if (initial_.defined()) ties.initial = equal(initial_, extreme);
+    ties.count =
+        plus(reduce("sum", ties.elements), ties.initial).clamp_min(1).to(extreme.scalar_type());
+    return ties;
   }
 
   // (|x| / y)^(order - 1), or 0 where x or y is 0.
@@ -188,7 +242,7 @@ class Reduction {
   // The mean has been rounded, and centring again takes that out.
   Tensor centred() const {
     const auto centre = [&](const Tensor& x) {
-      return weighted(x - spread(reduce("mean", x)), kept_);
+      return weighted(difference(x, spread(reduce("mean", x))), kept_);
     };
     return centre(centre(x_));
   }
@@ -216,13 +270,16 @@ class Reduction {
   Tensor kept_;
   Tensor x_;
   Tensor initial_;
+  bool overwrites_ = false;
+  mutable Tensor own_;
+  mutable std::array<Ties, 2> ties_;
 };
 
 }  // namespace
 
 Variables reduction_gradients(const Linearisation& call, const Point& point,
                               at::TensorList gradients, Wanted wanted) {
-  return Reduction(call, point).gradients(gradients, wanted);
+  return Reduction(call, point, gradients).gradients(gradients, wanted);
 }
 
 Tensors reduction_tangents(const Linearisation& call, const Point& point,

@@ -5,6 +5,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
+#include "plan/program.h"
+
 namespace lanefold::ops {
 
 using Tensors = c10::SmallVector<at::Tensor, 3>;
@@ -19,6 +21,16 @@ struct Options {
   bool include_initial = false;
   bool return_state = false;
   bool ignore_nan = false;
+};
+
+// A user's program, and what it is applied to.
+struct Application {
+  const plan::Program& program;
+  at::TensorList inputs;
+  at::ArrayRef<at::Scalar> numbers;
+  // For a monoid of its own, these have an entry for each result. There may be no initial values.
+  at::ArrayRef<at::Scalar> identities;
+  at::TensorList initials;
 };
 
 // The tensors stay on the stack. Those that were not given are null.
@@ -39,6 +51,14 @@ struct Request {
   const at::Tensor* initial = nullptr;
   const at::Tensor* offsets = nullptr;
 
+  // With this, `input` has only the shape and the dtype of the mapped tensor.
+  const Application* application = nullptr;
+
+  // For result k.
+  const at::Tensor* initial_of(size_t k) const {
+    return application == nullptr || application->initials.empty() ? initial
+                                                                   : &application->initials[k];
+  }
   std::array<const at::Tensor*, 5> extras() const {
     return {gain, weight, flags, initial, offsets};
   }

@@ -11,16 +11,6 @@ namespace {
 using at::Tensor;
 using plan::Fold;
 
-// Whether nothing will differentiate or batch what is computed from these.
-bool are_final(at::TensorList tensors) {
-  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::FuncTorchBatched,
-                                             c10::DispatchKey::FuncTorchGradWrapper,
-                                             c10::DispatchKey::Batched});
-  return !at::GradMode::is_enabled() && std::ranges::none_of(tensors, [&](const Tensor& x) {
-    return x.defined() && (x.key_set().has_any(kTransforms) || x._fw_grad(0).defined());
-  });
-}
-
 // With `dim=None`, all its tensors are flattened.
 class Scan {
  public:
@@ -46,6 +36,8 @@ class Scan {
       const Tensor after = at_hand ? flat(point.results[0]) : again({x}, false)[0];
       gain_ = share(before(), after);
       weight_ = share(x, after);
+    } else if (call.op.typing != Typing::kInputs) {
+      no_derivative(call);
     } else {
       const bool at_hand = !lags_ && call.op.returns == Returns::kBoth;
       const Tensor indices = at_hand ? flat(point.results[1]) : again({x}, false)[1];

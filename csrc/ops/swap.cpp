@@ -21,9 +21,8 @@ namespace {
 
 enum Outcome : u8 { kServed, kDtype, kTensorKind, kArguments, kBuild, kOutcomes };
 constexpr std::array<const char*, kOutcomes> kOutcomeNames{
-    "served", "unsupported dtype",
-
-    "named, negated or conjugated tensor", "rejected arguments", "kernel did not build"};
+    "served", "unsupported dtype", "named, negated or conjugated tensor", "rejected arguments",
+    "kernel did not build"};
 
 // One for each operator name.
 struct Switchboard {
@@ -98,7 +97,7 @@ class SwappedKernel final : public c10::OperatorKernel {
     try {
       RECORD_FUNCTION(label_.c_str(), c10::ArrayRef<const c10::IValue>());
       signature_.answer(stack, execute(*call));
-    } catch (const gpu::BuildError& error) {
+    } catch (const jit::BuildError& error) {
       warn_once(error.what());
       return kBuild;
     }

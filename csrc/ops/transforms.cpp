@@ -70,12 +70,11 @@ torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& sc
     Tensors results;
     for (const at::ScalarType dtype : call.dtypes)
       results.push_back(input.new_empty_symint(shape, dtype));
-    if (request.options.return_state) {
-      // A fake tensor passes for a meta one here, but its keys are those of its device.
-      const bool widens =
-          input.key_set().has_backend(c10::BackendComponent::CPUBit) && runs_on_host(at::kCPU);
-      results.push_back(input.new_empty_symint(call.end_shape(input.sym_sizes(), segments),
-                                               call.accumulator(widens)));
+    // A fake tensor passes for a meta one here, but its keys are those of its device.
+    const bool widens =
+        input.key_set().has_backend(c10::BackendComponent::CPUBit) && runs_on_host(at::kCPU);
+    for (const at::ScalarType dtype : call.state_dtypes(widens)) {
+      results.push_back(input.new_empty_symint(call.end_shape(input.sym_sizes(), segments), dtype));
     }
     signature.answer(stack, std::move(results));
   });

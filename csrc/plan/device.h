@@ -39,6 +39,8 @@ struct Device {
   int stream_blocks = 6;
   // A block waits for its whole tile, so the compiler must leave registers for this many threads.
   int resident_threads = 1536;
+  // The most shared memory that a kernel may declare.
+  int shared_bytes = 48 << 10;
   // Whether a kernel can assert. If not, the host checks offsets.
   bool asserts = true;
   // Whether kernels must pass a known-answer check before they meet a user's data.
@@ -54,6 +56,7 @@ int& constant(Device& device, std::string_view name);
 inline constexpr Device kAppleGpu{.multiprocessors = 40,
                                   .forward_progress = false,
                                   .stream_blocks = 4,
+                                  .shared_bytes = 32 << 10,
                                   .asserts = false,
                                   .checks_kernels = true,
                                   .grouping = {.staged_bytes = 88}};

@@ -27,9 +27,10 @@ struct KernelSpec {
   Kernel kernel{};
   Fold fold{};
   Dtype element{};
+  const Program* program = nullptr;
   PerOperand<Dtype> dtype{};
   PerOperand<Access> access{};
-  PerOperand<u8> pack{1, 1, 1, 1, 1, 1, 1, 1, 1};  // elements in one access
+  PerOperand<u8> pack{};  // elements in one access
   Schedule schedule = kStream;
   bool wide_index = false;
   bool columns = false;
@@ -57,7 +58,9 @@ struct KernelSpec {
   int levels = 0;    // of the tree above a scan's tiles
   int fanout = 2;
 
-  MonoidInfo monoid() const { return describe(fold, element, wide_index, masked, segmented); }
+  MonoidInfo monoid() const {
+    return describe(fold, element, program, wide_index, masked, segmented);
+  }
   auto operator<=>(const KernelSpec&) const = default;
 };
 

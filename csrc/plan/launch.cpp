@@ -11,6 +11,7 @@
 namespace lanefold::plan {
 namespace {
 
+constexpr size_t kMostArgumentBytes = 4096 - (kOperands + 1) * sizeof(void*);
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1;
 
 Divisor divisor_of(i64 value) {
@@ -21,6 +22,14 @@ Divisor divisor_of(i64 value) {
 
 bool is_staged(const KernelSpec& spec) {
   return spec.kernel == Kernel::kScan || spec.kernel == Kernel::kReduceTiles;
+}
+
+// See `Arguments`.
+size_t argument_words(const Problem& problem) {
+  const size_t operands = problem.operands().size();
+  const size_t rank = problem.kept.rank() + problem.axis.rank();
+  return (sizeof(Geometry) + rank * sizeof(Divisor)) / sizeof(i64) + (rank + 2) * operands +
+         std::max<size_t>(problem.numbers.size(), 1);
 }
 
 Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Grouping& grouping) {
@@ -34,9 +43,7 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Group
   geometry.parts = divisor_of(ceil_div(geometry.length, geometry.part_length));
 
   geometry.inner = divisor_of(problem.inner());
-  for (const Operand operand : kAllOperands) {
-    if (spec.access[operand] == kFlat) geometry.phase[operand] = phase(problem, operand);
-    geometry.segment_stride[operand] = problem.segment_stride[operand];
+  for (const Operand operand : {kGain, kSeed}) {
     if (problem.is_number(operand)) {
       std::memcpy(operand == kGain ? geometry.gain : geometry.seed, problem.data[operand],
                   problem.extent(operand));
@@ -47,7 +54,7 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Group
   geometry.parameter = spec.monoid().scalar_bytes == 8
                            ? std::bit_cast<i64>(problem.parameter)
                            : std::bit_cast<i32>(static_cast<float>(problem.parameter));
-  geometry.root = problem.root ? 1 : 0;
+  geometry.variant = problem.variant ? 1 : 0;
   geometry.counts = problem.counts ? 1 : 0;
   return geometry;
 }
@@ -76,12 +83,16 @@ i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& 
   if (trips <= grouping.unsplit_trips) return trips * trip;
   const i64 groups_alone = ceil_div(problem.inner(), group_lines(spec, problem.inner()));
   // The columns of a block each end with a costly `combine`, so fewer blocks should take more.
-  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > 8;
+  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().is_heavy();
   const i64 most_parts = std::max<i64>(grouping.split_blocks / (costly ? 4 : 1) / groups_alone, 1);
   return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * trip;
 }
 
 Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping& grouping) {
+  if (argument_words(problem) * sizeof(i64) > kMostArgumentBytes) {
+    throw std::length_error(
+        "the tensors have more dims that cannot be merged than a GPU kernel takes");
+  }
   const KernelSpec& main = main_kernel(specs);
   Plan plan{{}, geometry_of(main, problem, grouping)};
   const i64 groups = plan.geometry.groups.value;
@@ -127,20 +138,28 @@ Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping&
 }
 
 std::vector<i64> arguments(const Problem& problem, const Plan& plan, const Launch& launch) {
+  const size_t operands = problem.operands().size();
+  std::vector<i64> words;
+  words.reserve(argument_words(problem));
+  const auto append = [&](std::span<const i64> more) {
+    words.insert(words.end(), more.begin(), more.end());
+  };
+  const auto append_struct = [&]<class T>(const T& fields) {
+    append(std::bit_cast<std::array<i64, sizeof(T) / sizeof(i64)>>(fields));
+  };
+
   Geometry geometry = plan.geometry;
   geometry.level = launch.level;
-  const size_t rank = problem.kept.rank() + problem.axis.rank();
-  std::vector<i64> words((sizeof(Geometry) + rank * sizeof(Extent)) / sizeof(i64));
-  i64* next = words.data();
-  const auto append = [&](const auto& fields) {
-    std::memcpy(next, &fields, sizeof(fields));
-    next += sizeof(fields) / sizeof(i64);
-  };
-  append(geometry);
+  append_struct(geometry);
+  for (const Operand operand : problem.operands()) {
+    words.push_back(problem.has(operand) ? phase(problem, operand) : 0);
+  }
+  append(std::span(problem.segment_stride).first(operands));
+  problem.numbers.empty() ? words.push_back(0) : append(problem.numbers);
   for (const Dims* dims : {&problem.kept, &problem.axis}) {
     for (const Dim& dim : *dims) {
-      append(divisor_of(dim.size));
-      append(dim.stride);
+      append_struct(divisor_of(dim.size));
+      append(std::span(dim.stride).first(operands));
     }
   }
   return words;

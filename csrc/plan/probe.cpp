@@ -55,10 +55,13 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem) {
 
   const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());
   const std::span<Dim> axis(probe.axis.begin(), probe.axis.end());
-  for (const Operand operand : kAllOperands) {
+  for (const Operand operand : problem.operands()) {
     const Access access = main.access[operand];
     if (!problem.has(operand) || operand == kOffsets || problem.is_number(operand)) continue;
-    if (!problem.follows_axis(operand) || access == kConstant) {
+    if (access == kConstant && !scan && main.kernel != Kernel::kReduceTiles) {
+      lay_out(operand, {axis, kept});
+      (problem.columns ? kept : axis).back().stride[operand] = 0;
+    } else if (!problem.follows_axis(operand) || access == kConstant) {
       lay_out(operand, {kept});
       if (access != kConstant && problem.has(kOffsets))
         probe.segment_stride[operand] = probe.lines();

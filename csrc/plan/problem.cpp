@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "plan/arithmetic.h"
+#include "plan/program.h"
 
 namespace lanefold::plan {
 namespace {
@@ -25,19 +26,17 @@ void sort_by_memory(Dims& dims, Operand operand) {
 }
 
 // Joins neighbours that every operand walks as one dim.
-void merge(Dims& dims) {
+void merge(Dims& dims, size_t operands) {
+  Dim* const merged = dims.begin();
   int rank = 0;
   for (const Dim& dim : dims) {
     if (dim.size == 1) continue;
-    Dim* const merged = dims.begin();
-    const bool joins = rank > 0 && std::ranges::equal(merged[rank - 1].stride, dim.stride,
-                                                      [&](i64 outer, i64 inner) {
-                                                        return outer == inner * dim.size;
-                                                      });
-    if (joins) {
+    const auto continues = [&](i64 inner, i64 outer) { return outer == inner * dim.size; };
+    if (rank > 0 && std::equal(dim.stride.begin(), dim.stride.begin() + operands,
+                               merged[rank - 1].stride.begin(), continues)) {
       merged[rank - 1] = {merged[rank - 1].size * dim.size, dim.stride};
-    } else {
-      merged[rank++] = dim;
+    } else if (&merged[rank++] != &dim) {
+      merged[rank - 1] = dim;
     }
   }
   dims.truncate(rank);
@@ -53,10 +52,16 @@ i64 nearest(const Dims& dims, Operand operand) {
 bool is_contiguous_rows(const Problem& problem) {
   i64 expected = problem.length();
   for (int d = problem.kept.rank() - 1; d >= 0; --d) {
-    if (problem.kept[d].stride[kInput] != expected) return false;
+    if (problem.kept[d].stride[problem.lead] != expected) return false;
     expected *= problem.kept[d].size;
   }
   return true;
+}
+
+MonoidInfo describe_own(const Program& program, bool wide_index) {
+  const int widest = std::max(size_of(std::ranges::max(program.fields, {}, size_of)), 4);
+  const int bytes = widest * static_cast<int>(program.fields.size());
+  return {program.commutes ? kCommutative : 0, widest, bytes, wide_index ? 8 : 4, bytes};
 }
 
 }  // namespace
@@ -67,22 +72,30 @@ i64 Dims::count() const {
   return count;
 }
 
-PerOperand<i64> Dims::offsets(i64 index) const {
-  PerOperand<i64> offsets{};
+i64 Dims::offset(i64 index, Operand operand) const {
+  i64 offset = 0;
+  for (int d = rank_ - 1; d > 0; index /= dims_[d--].size) {
+    offset += index % dims_[d].size * dims_[d].stride[operand];
+  }
+  return offset + index * dims_[0].stride[operand];
+}
+
+void Dims::add_offsets(i64 index, std::span<i64> offsets) const {
   for (int d = rank_ - 1; d >= 0 && index > 0; --d) {
     const i64 outer = index < dims_[d].size ? 0 : index / dims_[d].size;
     const i64 step = index - outer * dims_[d].size;
-    for (int operand = 0; operand < kOperands; ++operand) {
+    for (size_t operand = 0; operand < offsets.size(); ++operand) {
       offsets[operand] += step * dims_[d].stride[operand];
     }
     index = outer;
   }
-  return offsets;
 }
 
 void Problem::add_dim(const Dim& dim, bool folded) {
   if (dim.size > 1) (folded ? axis : kept).push_back(dim);
 }
+
+bool Problem::is_ordered() const { return is_scan() || (is_own(fold) && !program->commutes); }
 
 void Problem::simplify() {
   const auto lines_adjoin = [&](Operand operand) {
@@ -91,15 +104,16 @@ void Problem::simplify() {
   // A scan's output is as large as its input, and columns suit both if either is laid out so. The
   // layout decides the grouping, so for a contiguous batch it must be that of a lone row.
   const bool output_leads = is_scan() && lines_adjoin(kFirst) && !is_contiguous_rows(*this);
-  columns = output_leads || lines_adjoin(kInput);
-  sort_by_memory(kept, output_leads ? kFirst : kInput);
+  columns = output_leads || lines_adjoin(lead);
+  // Rows that are broadcast are read again in any order, so they may as well be written in order.
+  const auto repeats = [&](const Dim& dim) { return dim.stride[lead] == 0; };
+  const bool by_output = output_leads || (!columns && std::ranges::any_of(kept, repeats));
+  sort_by_memory(kept, !by_output ? lead : has(kFirst) ? kFirst : kSecond);
 
   // Positions count in the order of the dims as given.
-  if (axis.rank() > 1 && !is_scan() && !(describe(fold, element).laws & kIndexed)) {
-    sort_by_memory(axis, kInput);
-  }
-  merge(kept);
-  merge(axis);
+  if (axis.rank() > 1 && !is_ordered() && !(monoid().laws & kIndexed)) sort_by_memory(axis, lead);
+  merge(kept, operands().size());
+  merge(axis, operands().size());
 }
 
 i64 Problem::first_offset_from(i64 position) const {
@@ -116,16 +130,18 @@ i64 Problem::extent(Operand operand) const {
   for (const Dims* dims : {&kept, &axis}) {
     for (const Dim& dim : *dims) last += (dim.size - 1) * dim.stride[operand];
   }
-  return (last + 1) * size_of(dtype[operand]);
+  return (last + (is_packed(operand) ? std::ssize(program->fields) : 1)) * size_of(dtype[operand]);
 }
 
-MonoidInfo describe(Fold fold, Dtype element, bool wide_index, bool masked, bool segmented) {
+MonoidInfo describe(Fold fold, Dtype element, const Program* program, bool wide_index, bool masked,
+                    bool segmented) {
   const auto measure = []<class M, class, Job>() {
     return MonoidInfo{M::kLaws, sizeof(Scalar<typename M::Value>), sizeof(typename M::Value),
                       sizeof(typename M::Index), sizeof(typename M::State)};
   };
-  MonoidInfo info = wide_index ? with_monoid<GpuTarget<i64>>(fold, element, measure)
-                               : with_monoid<GpuTarget<i32>>(fold, element, measure);
+  MonoidInfo info = is_own(fold) ? describe_own(*program, wide_index)
+                    : wide_index ? with_monoid<GpuTarget<i64>>(fold, element, measure)
+                                 : with_monoid<GpuTarget<i32>>(fold, element, measure);
   // Each wrapper appends an Index, and the struct is padded to its widest member.
   const int alignment = std::max(info.scalar_bytes, info.index_bytes);
   for (const bool wrapped : {masked, segmented}) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 
 #include "kernels/arguments.h"
 #include "plan/types.h"
@@ -12,8 +13,47 @@ namespace lanefold::plan {
 template <class T>
 using PerOperand = std::array<T, kOperands>;
 
-inline constexpr PerOperand<Operand> kAllOperands{kInput,  kFirst, kSecond, kState,  kGain,
-                                                  kWeight, kFlags, kSeed,   kOffsets};
+inline constexpr PerOperand<Operand> kAllOperands = [] {
+  PerOperand<Operand> all{};
+  for (int k = 0; k < kOperands; ++k) all[k] = static_cast<Operand>(k);
+  return all;
+}();
+
+inline constexpr int kMostInputs = 1 + kOperands - kMoreInputs;
+inline constexpr int kMostResults = 2 + kMoreInputs - kMoreResults;
+
+constexpr Operand input_operand(int k) {
+  return k == 0 ? kInput : static_cast<Operand>(kMoreInputs + k - 1);
+}
+constexpr Operand result_operand(int k) {
+  return static_cast<Operand>(k < 2 ? kFirst + k : kMoreResults + k - 2);
+}
+constexpr bool is_input(Operand operand) { return operand == kInput || operand >= kMoreInputs; }
+constexpr bool is_result(Operand operand) {
+  return (operand >= kFirst && operand <= kState) ||
+         (operand >= kMoreResults && operand < kMoreInputs);
+}
+
+struct Program;
+
+// Those that a kernel has a place for.
+constexpr std::span<const Operand> operands_of(const Program* program) {
+  return std::span(kAllOperands).first(program == nullptr ? kMoreResults : kOperands);
+}
+
+// What planners need to know of a monoid as the GPUs instantiate it.
+struct MonoidInfo {
+  int laws;
+  int scalar_bytes;
+  int value_bytes;
+  int index_bytes;
+  int state_bytes;  // or more than it takes
+
+  // Whether a `combine` takes far more than a few instructions.
+  bool is_heavy() const { return state_bytes > 8; }
+};
+MonoidInfo describe(Fold fold, Dtype element, const Program* program = nullptr,
+                    bool wide_index = false, bool masked = false, bool segmented = false);
 
 struct Dim {
   i64 size;
@@ -23,7 +63,7 @@ struct Dim {
 // Dims from the outermost to the innermost. Those of size 1 are left out, so any tensor fits.
 class Dims {
  public:
-  Dims() {}  // NOLINT(modernize-use-equals-default): `= default` would let `Dims{}` zero 5 KiB
+  Dims() {}  // NOLINT(modernize-use-equals-default): `= default` would let `Dims{}` zero them all
 
   void push_back(const Dim& dim) { dims_[rank_++] = dim; }
   void truncate(int rank) { rank_ = rank; }
@@ -38,8 +78,9 @@ class Dims {
 
   // The product of the sizes.
   i64 count() const;
-  // Where the element with this row-major index lies in each operand.
-  PerOperand<i64> offsets(i64 index) const;
+  // Where the element with this row-major index lies in an operand, or in each of some.
+  i64 offset(i64 index, Operand operand) const;
+  void add_offsets(i64 index, std::span<i64> offsets) const;
 
  private:
   Dim dims_[64];
@@ -57,7 +98,7 @@ struct Problem {
   PerOperand<std::byte*> data{};     // null for an operand that is absent
   PerOperand<const void*> tensor{};  // see `gpu::Buffer`; null for a number in host memory
   double parameter = 1;              // see `Finish`
-  bool root = false;
+  bool variant = false;
   bool counts = false;
   bool reverse = false;  // strides are as in memory all the same
   bool exclusive = false;
@@ -65,6 +106,13 @@ struct Problem {
   // With offsets. Seeds, states and a reduction's results then have a dim of segments.
   i64 segments = 0;
   PerOperand<i64> segment_stride{};
+
+  // With a program, an element is a function of several inputs, and of the bits of some numbers.
+  const Program* program = nullptr;
+  std::span<const i64> numbers{};
+  int inputs = 1;
+  int results = 2;        // some of which may be absent
+  Operand lead = kInput;  // the input whose layout is followed
 
   Dims kept{};
   Dims axis{};
@@ -77,12 +125,23 @@ struct Problem {
   // each kind, and chooses the layout.
   void simplify();
 
+  std::span<const Operand> operands() const { return operands_of(program); }
+  MonoidInfo monoid() const { return describe(fold, element, program); }
   bool has(Operand operand) const { return data[operand] != nullptr; }
   bool is_number(Operand operand) const { return has(operand) && tensor[operand] == nullptr; }
   bool is_scan() const { return job_of(fold) == Job::kScan; }
+  // Whether an operand is cast to `element`. Of a program's inputs, it is the result that is.
+  bool casts(Operand operand) const { return operand == kInput && program == nullptr; }
+  // Whether it takes the loops of a scan, as a reduction does that must keep its order.
+  bool is_ordered() const;
+  // Whether this holds a user's seeds or states, with a word for each field.
+  bool is_packed(Operand operand) const {
+    return is_own(fold) && (operand == kSeed || operand == kState);
+  }
   // Whether an operand has an element for each position, and not for each line or segment.
   bool follows_axis(Operand operand) const {
-    return is_result(operand) ? is_scan() && operand != kState : operand < kSeed;
+    return is_result(operand) ? is_scan() && operand != kState
+                              : operand != kSeed && operand != kOffsets;
   }
   bool is_masked() const { return !is_scan() && (has(kFlags) || ignores_nan || counts); }
   bool is_segmented() const { return has(kOffsets) || (is_scan() && has(kFlags)); }
@@ -99,16 +158,5 @@ struct Problem {
   // The bytes from an operand's first element to the end of its last.
   i64 extent(Operand operand) const;
 };
-
-// What planners need to know of a monoid as the GPUs instantiate it.
-struct MonoidInfo {
-  int laws;
-  int scalar_bytes;
-  int value_bytes;
-  int index_bytes;
-  int state_bytes;
-};
-MonoidInfo describe(Fold fold, Dtype element, bool wide_index = false, bool masked = false,
-                    bool segmented = false);
 
 }  // namespace lanefold::plan

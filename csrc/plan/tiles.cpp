@@ -21,28 +21,33 @@ constexpr int kLongestRun = 64;
 constexpr int kScanBatch = 12;
 constexpr int kReduceBatch = 33;
 constexpr int kSharedBytesPerMultiprocessor = 220 << 10;
+// For alignment, and the stages that a kernel does not use.
+constexpr int kSlackBytes = 1 << 10;
 
 class Tiler {
  public:
-  Tiler(KernelSpec& spec, const Problem& problem, const Device& device)
+  Tiler(KernelSpec& spec, const Problem& problem, const Device& device, int most_lines)
       : spec_(spec),
         problem_(problem),
         device_(device),
         monoid_(spec.monoid()),
         length_(problem.length()),
         inner_(problem.inner()),
-        budget_(i64{device.grouping.staged_bytes} * spec.threads) {}
+        budget_(i64{device.grouping.staged_bytes} * device.grouping.threads),
+        most_lines_(most_lines) {}
 
-  void shape() {
+  // Returns whether the tile fits a block.
+  bool shape() {
     choose_image();
-    for (const Operand operand : kAllOperands) choose_staging(operand);
+    for (const Operand operand : problem_.operands()) choose_staging(operand);
     choose_run();
     choose_rounds();
     spec_.staged_lines = staged_lines();
-    for (const Operand operand : kAllOperands) {
+    for (const Operand operand : problem_.operands()) {
       if (is_staged(operand)) choose_packs(operand);
     }
     choose_residents();
+    return shared_bytes() + kSlackBytes <= device_.shared_bytes;
   }
 
  private:
@@ -52,7 +57,13 @@ class Tiler {
     return access == kAlong || access == kAcross || access == kFlat;
   }
   bool is_in_place(Operand operand) const {
-    return operand == kFirst ? spec_.first_in_place : operand == kSecond && spec_.second_in_place;
+    if (!is_result(operand) || operand == kState) return false;
+    return host(operand) == kGain ? spec_.second_in_place : spec_.first_in_place;
+  }
+  // The input whose stage a result may share.
+  Operand host(Operand result) const {
+    if (result == kSecond) return is_own(problem_.fold) ? input_operand(1) : kGain;
+    return result == kFirst ? kInput : input_operand(result - kMoreResults + 2);
   }
 
   // What an operand's element takes of shared memory.
@@ -63,12 +74,12 @@ class Tiler {
 
   // Rows may yet prove too ragged to be padded.
   void choose_image() {
-    const bool narrow = inner_ <= kNarrowInner && inner_ % kWarp != 0;
+    const bool narrow = inner_ <= most_lines_ && inner_ % kWarp != 0;
     spec_.image = !problem_.columns ? kPaddedRows : narrow ? kDense : kWideColumns;
     const i64 least_lines =
-        inner_ <= kNarrowInner
+        inner_ <= most_lines_
             ? ceil_pow2(inner_)
-            : std::min(device_.grouping.column_bytes / size(kInput), kNarrowInner);
+            : std::min(device_.grouping.column_bytes / size(problem_.lead), most_lines_);
     largest_team_ = static_cast<int>(spec_.threads / least_lines);
   }
 
@@ -81,16 +92,18 @@ class Tiler {
     Access& access = spec_.access[operand];
     access = lines_adjoin ? kAcross : kAlong;
 
-    const bool optional = operand == kGain || operand == kFlags;
+    const bool optional = operand == kGain || operand == kFlags ||
+                          (is_input(operand) && operand != problem_.lead && !problem_.is_scan());
     const bool wide = spec_.image == kWideColumns;
     const bool direct = wide && problem_.axis.rank() == 1;
     if (problem_.is_number(operand)) {
       access = kImmediate;
     } else if (optional && along == 0 && problem_.axis.rank() == 1) {
       access = kConstant;
-    } else if (direct &&
-               (optional ? across == 0
-                         : is_result(operand) && across == 1 && size(operand) != size(kInput))) {
+    } else if (direct && (optional ? across == 0
+                                   : is_result(operand) && across == 1 &&
+                                         size(operand) != size(is_own(problem_.fold) ? host(operand)
+                                                                                     : kInput))) {
       access = kDirect;
     }
     spec_.transposes |= wide && access == kAlong;
@@ -101,13 +114,13 @@ class Tiler {
   void choose_run() {
     int slot = 0;
     int padding = 0;  // at most, for a run of one pack of the input
-    for (const Operand operand : kAllOperands) {
+    for (const Operand operand : problem_.operands()) {
       slot += slot_bytes(operand);
-      if (slot_bytes(operand) > size(kInput)) padding += kPackBytes;
+      if (slot_bytes(operand) > size(problem_.lead)) padding += kPackBytes;
     }
     if (spec_.image == kPaddedRows) {
       const i64 room = std::max((device_.grouping.staged_bytes - padding) / slot, 1);
-      unit_ = std::min(full_pack(problem_, kInput), static_cast<int>(floor_pow2(room)));
+      unit_ = std::min(full_pack(problem_, problem_.lead), static_cast<int>(floor_pow2(room)));
       if (length_ % unit_ != 0) {
         spec_.image = kDense;
         unit_ = 1;
@@ -141,8 +154,8 @@ class Tiler {
     spec_.items = items;
     spec_.team =
         static_cast<int>(std::min<i64>(ceil_pow2(ceil_div(length_, items)), largest_team_));
-    spec_.batch =
-        std::min(items, std::max(spec_.kernel == Kernel::kScan ? kScanBatch : kReduceBatch, unit_));
+    const int most = spec_.kernel == Kernel::kScan ? kScanBatch : kReduceBatch;
+    spec_.batch = std::min(items, std::max(2 * most / (problem_.inputs + 1), unit_));
     while (items % spec_.batch != 0 || spec_.batch % unit_ != 0) --spec_.batch;
     if (spec_.batch == 1) spec_.batch = items;
     if (spec_.kernel != Kernel::kScan) return;
@@ -171,6 +184,7 @@ class Tiler {
     const bool scans = spec_.kernel == Kernel::kScan;
     const bool light = monoid_.value_bytes == 4 && !(monoid_.laws & kAdjoint) && !spec_.masked;
     int sixths = words > 8 || (words > 4 && !light) ? 2 : words > (light ? 6 : 2) ? 3 : 4;
+    if (words > 16) sixths = 1;  // of a user's monoid
     if (scans && words <= 2 && !spec_.segmented)
       sixths = words == 1 && spec_.image != kDense ? 6 : 5;
     const bool long_indexed =
@@ -195,7 +209,7 @@ class Tiler {
     i64 bytes =
         (problem_.columns && spec_.team > 1 ? spec_.threads : kWarp / 2) * monoid_.state_bytes;
     if (spec_.levels > 0) bytes += lines * (spec_.levels + 1) * monoid_.state_bytes;
-    for (const Operand operand : kAllOperands) {
+    for (const Operand operand : problem_.operands()) {
       const int slot = slot_bytes(operand);
       if (slot == 0) continue;
       const int wide = std::gcd(spec_.batch, kPackBytes / slot);
@@ -222,10 +236,10 @@ class Tiler {
     } else if (spec_.image == kDense && operand != kWeight && is_dense(problem_, operand)) {
       access = kFlat;
       // A result that lies in an input's stage has that one's alignment there.
-      const Operand host = operand == kFirst ? kInput : kGain;
-      const bool aligned =
-          is_dense(problem_, host) && phase(problem_, host) == phase(problem_, operand);
-      if (is_in_place(operand) && !aligned) pack = 1;
+      const auto aligned = [&](Operand input) {
+        return is_dense(problem_, input) && phase(problem_, input) == phase(problem_, operand);
+      };
+      if (is_in_place(operand) && !aligned(host(operand))) pack = 1;
     } else {
       pack = 1;
     }
@@ -239,14 +253,21 @@ class Tiler {
   i64 length_;
   i64 inner_;
   i64 budget_;
+  int most_lines_;  // that are interleaved and taken whole
   int largest_team_ = 1;
   int unit_ = 1;  // of a run's length
 };
 
 }  // namespace
 
+// Elements of many fields may need a smaller block.
 void shape_tile(KernelSpec& spec, const Problem& problem, const Device& device) {
-  Tiler(spec, problem, device).shape();
+  KernelSpec blank = spec;
+  for (int lines = kNarrowInner; !Tiler(spec, problem, device, lines).shape() && lines > 1;
+       lines /= 2) {
+    blank.threads = std::max(blank.threads / 2, 2 * kWarp);
+    spec = blank;
+  }
 }
 
 }  // namespace lanefold::plan

@@ -24,7 +24,8 @@ namespace lanefold::plan {
 
 #define LF_ENUMERATOR(name, ...) k##name,
 enum class Dtype : u8 { LF_DTYPES(LF_ENUMERATOR) };
-enum class Fold : u8 { LF_FOLDS(LF_ENUMERATOR) };
+// The last two are a user's, and have no monoid until a program gives one.
+enum class Fold : u8 { LF_FOLDS(LF_ENUMERATOR) kOwnScan, kOwnReduce };
 #undef LF_ENUMERATOR
 
 enum class Job : u8 { kScan, kReduce };
@@ -76,9 +77,25 @@ constexpr bool accepts(Takes takes, Dtype dtype) {
   return takes == Takes::kAny || takes == Takes::kReal || is_floating(dtype);
 }
 
+// As generated source names them.
+constexpr const char* name_of(Fold fold) {
+#define LF_NAME(name, ...) #name,
+  constexpr const char* kNames[] = {LF_FOLDS(LF_NAME) "OwnScan", "OwnReduce"};
+#undef LF_NAME
+  return kNames[static_cast<int>(fold)];
+}
+constexpr const char* name_of(Dtype dtype) {
+#define LF_NAME(name, type) #type,
+  constexpr const char* kNames[] = {LF_DTYPES(LF_NAME)};
+#undef LF_NAME
+  return kNames[static_cast<int>(dtype)];
+}
+
+constexpr bool is_own(Fold fold) { return fold >= Fold::kOwnScan; }
+
 constexpr Job job_of(Fold fold) {
 #define LF_JOB(name, job, takes) Job::k##job,
-  constexpr Job kJobs[] = {LF_FOLDS(LF_JOB)};
+  constexpr Job kJobs[] = {LF_FOLDS(LF_JOB) Job::kScan, Job::kReduce};
 #undef LF_JOB
   return kJobs[static_cast<int>(fold)];
 }
@@ -98,6 +115,7 @@ LF_FN auto with_monoid(Fold fold, Dtype dtype, Visitor visit) {
     break;
       LF_FOLDS(LF_CASE)
 #undef LF_CASE
+      default: break;
     }
     __builtin_trap();
   });

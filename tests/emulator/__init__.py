@@ -21,6 +21,9 @@ class Launch:
     bytes: int
     sectors: int
     moved: int
+    shared_requests: int
+    bank_conflicts: int
+    barriers: int
 
     def constant(self, name):
         """A constant of the kernel's configuration, such as "Schedule", as it is written."""
@@ -37,14 +40,14 @@ class Gpu:
         native.harness().emulator_configure(self.runtime, self.settings)
         native.divert(self.runtime)
 
-    def run_source(self, source, name, blocks, threads, tensors):
-        """Runs a kernel of (input, first, second, scratch, int) on up to four dense tensors."""
+    def run_source(self, source, name, blocks, threads, tensors, scratch=None, bare=False):
+        """Runs a kernel on dense tensors. It may write the second to the fourth, and scratch."""
         buffers = native.Buffers()
-        for slot, t in zip((0, 1, 2, -1), tensors, strict=False):
+        for slot, t in [*enumerate(tensors), *([] if scratch is None else [(-1, scratch)])]:
             buffers[slot] = (t.data_ptr(), t.nbytes, t.data_ptr())
         native.check(
             native.harness().emulator_run_source(
-                self.runtime, source.encode(), name.encode(), blocks, threads, buffers
+                self.runtime, source.encode(), name.encode(), blocks, threads, buffers, bare
             )
         )
 
@@ -58,7 +61,9 @@ _sources = {}  # so that the launches of one kernel share one copy
 def _report(name, source, *numbers):
     if source not in _sources:
         _sources[source] = source.decode()
-    _active[-1].launches.append(Launch(name.decode(), _sources[source], *numbers))
+    _active[-1].launches.append(
+        Launch(name.decode(), _sources[source], *numbers[:-1], *numbers[-1].contents)
+    )
 
 
 @functools.cache

@@ -18,10 +18,19 @@ SOURCES = [
     *HERE.glob("*.cpp"),
     *(setup.SOURCE / "cuda").glob("*.cpp"),
     setup.SOURCE / "mps/runtime.cpp",
-    setup.SOURCE / "gpu/disk_cache.cpp",
-    setup.SOURCE / "gpu/library.cpp",
+    setup.SOURCE / "jit/disk_cache.cpp",
+    setup.SOURCE / "jit/library.cpp",
 ]
 COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Under `./run sanitize`. The compilers that this process starts should not inherit the preload.
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "") and os.environ.pop("LD_PRELOAD")
+if SANITIZED:
+    # ASan cannot follow fibers between stacks. Kernels have the emulator's own bounds checks.
+    LIBRARY_FLAGS = [*SANITIZERS, "--param=asan-stack=0"]
+    COMMON_FLAGS += ["-fsanitize=undefined", SANITIZERS[1]]
+else:
+    LIBRARY_FLAGS = []
 KERNEL_FLAGS = [
     *("-std=c++14", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions"),
     # A barrier or shuffle is known by its address, so the compiler must not copy one.
@@ -38,11 +47,15 @@ def digest(paths):
 @functools.cache
 def folder():
     """Holds the library and the kernel cache, for as long as their sources do not change."""
-    parts = ("monoids", "kernels", "gpu", "cuda", "mps")
+    parts = ("monoids", "kernels", "plan", "jit", "gpu", "cuda", "mps")
     headers = [path for part in parts for path in (setup.SOURCE / part).rglob("*.h")]
     own = [path for path in HERE.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    inputs = {*SOURCES, *own, *headers, setup.SOURCE / "plan/device.h"}
-    path = HERE.parents[1] / "build/emulator" / digest(inputs)
+    inputs = {
+        *SOURCES,
+        *own,
+        *headers,
+    }
+    path = HERE.parents[1] / "build/emulator" / (digest(inputs) + "s" * bool(SANITIZED))
     path.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -53,7 +66,14 @@ def library():
 
     def compile_one(source):
         target = folder() / f"{source.parent.name}_{source.stem}.o"
-        flags = [*COMMON_FLAGS, "-std=c++20", "-O2", f"-I{setup.SOURCE}", f"-I{folder()}"]
+        flags = [
+            *COMMON_FLAGS,
+            *LIBRARY_FLAGS,
+            "-std=c++20",
+            "-O2",
+            f"-I{setup.SOURCE}",
+            f"-I{folder()}",
+        ]
         subprocess.run(["g++", *flags, "-c", source, "-o", target], check=True)
         return target
 
@@ -63,7 +83,9 @@ def library():
             with ThreadPoolExecutor() as pool:
                 objects = list(pool.map(compile_one, SOURCES))
             soname = f"-Wl,-soname,lanefold-emulator-{folder().name}.so"
-            subprocess.run(["g++", "-shared", soname, *objects, "-ldl", "-o", path], check=True)
+            subprocess.run(
+                ["g++", "-shared", *LIBRARY_FLAGS, soname, *objects, "-ldl", "-o", path], check=True
+            )
     return path
 
 
@@ -82,7 +104,7 @@ def _compile(platform, source, name, path):
     )
     if result.returncode != 0:
         return result.stderr
-    subprocess.run(["gcc", "-shared", target, library(), "-o", path], check=True)
+    subprocess.run(["gcc", "-shared", target, library(), "-lm", "-o", path], check=True)
     target.unlink()
     return None
 

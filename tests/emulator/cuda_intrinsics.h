@@ -10,6 +10,7 @@
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __CUDA_ARCH__ 900
+#define __CUDACC_RTC__
 struct Coordinate {
   unsigned x;
 };
@@ -24,6 +25,16 @@ struct Coordinate {
 #define __fma_rn __builtin_fma
 #define __fsqrt_rn __builtin_sqrtf
 #define __dsqrt_rn __builtin_sqrt
+
+#define EMULATOR_MATH(name)                                                                 \
+  template <class T, class... Rest>                                                         \
+  T name(T x, Rest... rest) {                                                               \
+    return sizeof(T) == 4 ? __builtin_##name##f(x, rest...) : __builtin_##name(x, rest...); \
+  }
+EMULATOR_MATH(sin)
+EMULATOR_MATH(cos)
+EMULATOR_MATH(atan2)
+EMULATOR_MATH(fmod)
 
 #define __cvta_generic_to_global(address) (address)
 #define __cvta_generic_to_shared(address) (address)
@@ -89,12 +100,27 @@ EMULATOR_UNWATCHED void emulator_call(void (*kernel)(Buffers, Args), void** para
   kernel(*static_cast<Buffers*>(parameters[0]), *static_cast<Args*>(parameters[1]));
 }
 
-// A test's own kernel takes the first three buffers, and scratch.
-template <class A, class B, class C, class D>
-EMULATOR_UNWATCHED void emulator_call(void (*kernel)(A, B, C, D, int), void** parameters) {
-  void* const* buffers = static_cast<void* const*>(parameters[0]);
-  kernel(static_cast<A>(buffers[0]), static_cast<B>(buffers[1]), static_cast<C>(buffers[2]),
-         static_cast<D>(buffers[9]), 0);
+// A test's own kernel takes the buffers in order: a pointer is one, and a number lies in one. Only
+// scratch is an `unsigned long*`.
+template <class T>
+struct EmulatorArgument {
+  EMULATOR_UNWATCHED T of(void* const* buffers, int k) { return *static_cast<T*>(buffers[k]); }
+};
+template <class T>
+struct EmulatorArgument<T*> {
+  EMULATOR_UNWATCHED T* of(void* const* buffers, int k) {
+    return static_cast<T*>(buffers[__is_same(T, unsigned long) ? 9 : k]);
+  }
+};
+
+template <class... X>
+EMULATOR_UNWATCHED void emulator_call(void (*kernel)(X...), void** parameters) {
+  struct InOrder {
+    explicit InOrder(void (*kernel)(X...), X... arguments) { kernel(arguments...); }
+  };
+  int k = 0;
+  const InOrder call{kernel,
+                     EmulatorArgument<X>::of(static_cast<void* const*>(parameters[0]), k++)...};
 }
 
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

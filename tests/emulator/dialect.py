@@ -94,4 +94,4 @@ def check(source):
     """Raises DialectError if Metal would refuse the source."""
     _check_words(source)
     _clang(source)
-    check_tree(source.partition("using namespace lanefold;\nstruct Config {")[0])
+    check_tree(source.partition("\nusing namespace lanefold;\n")[0])

@@ -6,6 +6,7 @@
 
 #include "cuda/runtime.h"
 #include "mps/runtime.h"
+#include "plan/problem.h"
 #include "vendor.h"
 
 namespace emulator {
@@ -14,6 +15,7 @@ namespace {
 using lanefold::i64;
 namespace cuda = lanefold::cuda;
 namespace gpu = lanefold::gpu;
+namespace jit = lanefold::jit;
 
 // These two are mirrored in native.py.
 struct Settings {
@@ -27,7 +29,7 @@ struct Settings {
 };
 
 using Report = void (*)(const char* name, const char* source, i64 blocks, int threads,
-                        i64 scratch_bytes, i64 bytes, i64 sectors, i64 moved);
+                        i64 scratch_bytes, const Traffic* traffic);
 
 // Small enough that a few thousand elements reach every level of every tree.
 constexpr lanefold::plan::Grouping kShrunk{.threads = 64,
@@ -73,10 +75,10 @@ class Watcher final : public gpu::Runtime {
     if (executes_) real_->clear(buffer, stream);
   }
 
-  void launch(gpu::Function function, i64 blocks, int threads, const gpu::Buffers& buffers,
+  void launch(gpu::Function function, i64 blocks, int threads, gpu::Buffers buffers,
               std::span<const i64> arguments, gpu::Stream stream) override {
     const auto& built = *static_cast<Built*>(function);
-    const gpu::Buffer scratch = buffers[gpu::kScratch];
+    const gpu::Buffer scratch = buffers.back();
     outcome = {};
     if (executes_) {
       if (std::exchange(scratch_is_fresh, false) && scratch.bytes > 0) {
@@ -85,15 +87,16 @@ class Watcher final : public gpu::Runtime {
       conditions = {seed_++, settings_.resident_blocks, settings_.counts_traffic, {}};
       tensor_data.clear();
       for (const gpu::Buffer& buffer : buffers) {
-        const bool writable = &buffer == &buffers[gpu::kScratch] ||
-                              is_result(static_cast<lanefold::Operand>(&buffer - buffers.data()));
+        const bool writable =
+            &buffer == &buffers.back() ||
+            lanefold::plan::is_result(static_cast<lanefold::Operand>(&buffer - buffers.data()));
         tensor_data[buffer.tensor] = buffer.data;
         conditions.regions.push_back({static_cast<char*>(buffer.data), buffer.bytes, writable});
       }
       real_->launch(built.function, blocks, threads, buffers, arguments, stream);
     }
     report_(built.name.c_str(), built.source.c_str(), blocks, threads, scratch.bytes,
-            outcome.traffic.bytes, outcome.traffic.sectors, outcome.traffic.moved);
+            &outcome.traffic);
   }
 
  private:
@@ -136,7 +139,7 @@ EMULATOR_API gpu::Runtime* emulator_create(const char* platform, const char* sel
                        report);
   }
   return new Watcher(
-      std::make_unique<cuda::Runtime>(self, cuda::Compiler(self, gpu::DiskCache(cache)), 0),
+      std::make_unique<cuda::Runtime>(self, cuda::Compiler(self, jit::DiskCache(cache)), 0),
       executes, report);
 }
 
@@ -144,15 +147,15 @@ EMULATOR_API void emulator_configure(gpu::Runtime* runtime, const Settings* sett
   static_cast<Watcher*>(runtime)->configure(*settings);
 }
 
-// Runs a kernel that a test wrote, after the library's source.
+// Runs a kernel that a test wrote, after the library's source unless it is `bare`.
 EMULATOR_API const char* emulator_run_source(gpu::Runtime* runtime, const char* source,
                                              const char* name, i64 blocks, int threads,
-                                             const gpu::Buffers* buffers) {
+                                             const gpu::Buffer* buffers, bool bare) {
   return attempt([&] {
     const std::array<i64, 1> arguments{};
     runtime->device();
-    runtime->launch(runtime->build(std::string(runtime->library()) + source, name), blocks, threads,
-                    *buffers, arguments, nullptr);
+    runtime->launch(runtime->build(std::string(bare ? "" : runtime->library()) + source, name),
+                    blocks, threads, {buffers, lanefold::kMoreResults + 1}, arguments, nullptr);
   });
 }
 
@@ -161,7 +164,7 @@ EMULATOR_API const char* emulator_run_nvrtc(const char* nvrtc, const char* cache
                                             const char* source, int architecture,
                                             const char* path) {
   return attempt([&] {
-    const cuda::Compiler compiler(nvrtc, gpu::DiskCache(cache));
+    const cuda::Compiler compiler(nvrtc, jit::DiskCache(cache));
     std::ofstream(path, std::ios::binary) << compiler.compile(source, "kernel", architecture);
   });
 }

@@ -65,7 +65,7 @@ class Machine {
       const auto block =
           std::next(resident_.begin(), static_cast<int>(random_() % resident_.size()));
       if (take_turn(*block)) {
-        global_.retire(block->index);
+        global_.retire(block->index, block->shared);
         release(*block);
         resident_.erase(block);
       } else if (std::ranges::all_of(resident_,
@@ -106,6 +106,7 @@ class Machine {
       fault = "misaligned access";
     } else if (block_->shared.holds(access)) {
       if (block_->shared.races(access)) fault = "shared-memory race";
+      if (global_.counts()) block_->shared.count(access);
     } else if (global_.allows(access)) {
       global_.count(access);
       if (write) ++progress_;
@@ -195,7 +196,8 @@ class Machine {
         words[lane] = thread.word;
       }
     }
-    if (leader.mask != 0 && arrived != leader.mask) {
+    // A mask may name lanes that a block's last warp lacks.
+    if (leader.mask != 0 && arrived != (leader.mask & ~0U >> (kWarp - lanes.size()))) {
       fail("divergent shuffle in the warp of thread " + std::to_string(leader.index));
       return false;
     }

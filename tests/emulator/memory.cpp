@@ -1,11 +1,13 @@
 #include "memory.h"
 
 #include <algorithm>
+#include <array>
 
 namespace emulator {
 namespace {
 
 constexpr int kSectorBytes = 32;
+constexpr int kBanks = 32;
 
 bool within(const Access& access, const char* data, size_t bytes) {
   return access.address >= data && access.address + access.bytes <= data + bytes;
@@ -41,6 +43,24 @@ bool SharedMemory::races(const Access& access) {
   return false;
 }
 
+void SharedMemory::count(const Access& access) {
+  const size_t offset = access.address - section_.data();
+  const unsigned lanes = kBanks / std::clamp<size_t>(access.bytes / 4, 1, 4);
+  auto& words =
+      requests_[{access.site, visits_[access.site][access.thread]++, access.thread / lanes}];
+  for (size_t word = offset / 4; word * 4 < offset + access.bytes; ++word) words.insert(word);
+}
+
+void SharedMemory::add_counts_to(Traffic& traffic) const {
+  for (const auto& [request, words] : requests_) {
+    std::array<int, kBanks> passes{};
+    for (const size_t word : words) ++passes[word % kBanks];
+    ++traffic.shared_requests;
+    traffic.bank_conflicts += std::ranges::max(passes) - 1;
+  }
+  traffic.barriers += epoch_ - 1;
+}
+
 bool GlobalMemory::allows(const Access& access) const {
   return std::ranges::any_of(regions_, [&](const Region& region) {
     return within(access, region.data, region.bytes) && (region.writable || !access.write);
@@ -61,8 +81,9 @@ void GlobalMemory::count(const Access& access) {
   if (!access.coherent) traffic_.bytes += static_cast<int64_t>(access.bytes);
 }
 
-void GlobalMemory::retire(unsigned block) {
+void GlobalMemory::retire(unsigned block, const SharedMemory& shared) {
   if (!counts_) return;
+  shared.add_counts_to(traffic_);
   auto& requests = logs_[block].requests;
   std::ranges::sort(requests);
   traffic_.sectors += std::ranges::unique(requests).begin() - requests.begin();

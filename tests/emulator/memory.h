@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
@@ -21,6 +23,18 @@ struct Access {
   unsigned thread;
 };
 
+// How often each thread has been at each site. Lanes at the same visit make one request.
+using Visits = std::unordered_map<const void*, std::unordered_map<unsigned, unsigned>>;
+
+struct Traffic {
+  int64_t bytes;            // that threads asked for
+  int64_t sectors;          // of 32 bytes, summed over the requests of warps
+  int64_t moved;            // bytes of the distinct sectors that each block read or wrote
+  int64_t shared_requests;  // of up to 128 bytes
+  int64_t bank_conflicts;   // the further passes that those took
+  int64_t barriers;
+};
+
 // One block's shared memory. It finds races: two threads at one byte between two barriers, of which
 // one writes.
 class SharedMemory {
@@ -34,6 +48,9 @@ class SharedMemory {
   bool holds(const Access& access) const;
   bool races(const Access& access);
   void pass_barrier() { ++epoch_; }
+
+  void count(const Access& access);
+  void add_counts_to(Traffic& traffic) const;
 
  private:
   static constexpr unsigned kSeveral = ~0U;
@@ -50,18 +67,15 @@ class SharedMemory {
   std::vector<char> contents_;
   std::vector<Byte> bytes_;
   unsigned epoch_ = 1;
+  Visits visits_;
+  // The words of each request: of a warp, or the half or quarter whose accesses make 128 bytes.
+  std::map<std::tuple<const void*, unsigned, unsigned>, std::set<size_t>> requests_;
 };
 
 struct Region {
   const char* data;
   int64_t bytes;
   bool writable;
-};
-
-struct Traffic {
-  int64_t bytes;    // that threads asked for
-  int64_t sectors;  // of 32 bytes, summed over the requests of warps
-  int64_t moved;    // bytes of the distinct sectors that each block read or wrote
 };
 
 class GlobalMemory {
@@ -71,13 +85,13 @@ class GlobalMemory {
 
   bool allows(const Access& access) const;
   void count(const Access& access);
-  void retire(unsigned block);
+  void retire(unsigned block, const SharedMemory& shared);
+  bool counts() const { return counts_; }
   Traffic traffic() const { return traffic_; }
 
  private:
   struct BlockLog {
-    // How often each thread has been at each site. Lanes at the same visit make one request.
-    std::unordered_map<const void*, std::unordered_map<unsigned, unsigned>> visits;
+    Visits visits;
     std::vector<std::tuple<const void*, unsigned, unsigned, uintptr_t>> requests;
     std::unordered_set<uintptr_t> sectors;
   };

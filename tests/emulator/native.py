@@ -35,7 +35,7 @@ class Buffer(Structure):
 
 
 Buffers = Buffer * 10
-Report = CFUNCTYPE(None, c_char_p, c_char_p, c_int64, c_int, c_int64, c_int64, c_int64, c_int64)
+Report = CFUNCTYPE(None, c_char_p, c_char_p, c_int64, c_int, c_int64, POINTER(c_int64 * 6))
 HostCompiler = CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p)
 host_compiler = HostCompiler(lambda *texts: compiler.compile_kernel(*(t.decode() for t in texts)))
 
@@ -49,7 +49,7 @@ def harness():
     for name, result, arguments in [
         ("create", c_void_p, [c_char_p, c_char_p, c_char_p, c_int, c_bool, HostCompiler, Report]),
         ("configure", None, [c_void_p, POINTER(Settings)]),
-        ("run_source", c_char_p, [c_void_p, c_char_p, c_char_p, c_int64, c_int, Buffers]),
+        ("run_source", c_char_p, [c_void_p, c_char_p, c_char_p, c_int64, c_int, Buffers, c_bool]),
         ("run_nvrtc", c_char_p, [c_char_p, c_char_p, c_char_p, c_int, c_char_p]),
     ]:
         function = getattr(library, f"emulator_{name}")

@@ -33,6 +33,9 @@ def metal(source, _name):
     name, parameters = METAL_ENTRY.findall(source)[-1]
     if macro := re.search(r"^LF_ENTRY\((\w+), \w+, (\w+)\)", source, re.MULTILINE):
         name, parameters = macro[1], re.sub(r"\bC\b", macro[2], parameters.replace("\\", ""))
+        slots = re.findall(r"X\((\d+)\)", re.findall(r"#define LF_SLOTS\(X\)(.*)", source)[0])
+        buffers = "".join(f"device u8* buffer [[buffer({slot})]], " for slot in slots)
+        parameters = parameters.replace("LF_SLOTS(LF_PARAMETER)", buffers)
     arguments = []
     for kind, attribute in re.findall(r"([^,]+?)\w+\s+\[\[(.+?)\]\]", parameters):
         slot = re.fullmatch(r"buffer\((\d+)\)", attribute)

@@ -3,6 +3,6 @@
 // clang-format off
 #include "kernels/platform/cuda.h"
 #include "monoids/table.h"
-#include "kernels/reduce.h"
-#include "kernels/scan.h"
+#include "kernels/block.h"
+#include "kernels/program.h"
 // clang-format on

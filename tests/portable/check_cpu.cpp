@@ -7,16 +7,23 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/compiled.h"
 #include "cpu/host.h"
 #include "cpu/kernels.h"
 #include "cpu/run.h"
 
 namespace lanefold::cpu {
 
-// In place of host.cpp.
+// In place of compiled.cpp and host.cpp.
+const Kernels& program_kernels(const plan::Problem& /*problem*/, plan::Dtype /*held*/,
+                               bool /*wrapped*/, bool /*gathered*/) {
+  std::abort();
+}
+
 const InstructionSet& instruction_set() {
-  static const InstructionSet set{"baseline", baseline::scan_kernels, baseline::reduce_kernels,
-                                  baseline::converter};
+  static const InstructionSet set{
+      "baseline",         "", baseline::scan_kernels, baseline::reduce_kernels, baseline::converter,
+      baseline::transpose};
   return set;
 }
 
@@ -210,6 +217,7 @@ int main() {  // NOLINT(bugprone-exception-escape)
         continue;
       for (const Shape shape : {Shape{1, 50001, 1},
                                 {37, 2, 1},
+                                {37, 11, 1},
                                 {9, 131, 1},
                                 {3, 45, 19},
                                 {1, 30001, 2},

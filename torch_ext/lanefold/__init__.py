@@ -3,8 +3,9 @@
 Importing registers ``torch.ops.lanefold`` and changes nothing in torch. `enable` does that.
 """
 
-from lanefold import _vmap  # noqa: F401 (it registers the rules)
+from lanefold import _vmap, distributed  # noqa: F401 (the first registers the rules)
 from lanefold._library import instruction_set
+from lanefold._own import include_dir, map_reduce, reduce, scan
 from lanefold._reductions import (
     all,
     amax,
@@ -47,18 +48,23 @@ __all__ = [
     "cumprod",
     "cumsum",
     "disable",
+    "distributed",
     "enable",
     "enabled",
+    "include_dir",
     "instruction_set",
     "linear_recurrence",
     "logcumsumexp",
     "logsumexp",
+    "map_reduce",
     "max",
     "mean",
     "min",
     "nansum",
     "prod",
+    "reduce",
     "reset_stats",
+    "scan",
     "stats",
     "std",
     "std_mean",

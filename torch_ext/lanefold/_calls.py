@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -25,6 +26,10 @@ def call(op: Any, *args: object, **kwargs: Any) -> Any:
     """Calls an operator. Arguments that fit no schema raise TypeError, as in torch's functions."""
     if kwargs.get("initial") is not None:
         kwargs["initial"] = as_tensor(kwargs["initial"])
+    if hasattr(args[0], "device_mesh") or (len(args) > 1 and hasattr(args[1], "device_mesh")):
+        from lanefold._sharding import dtensors  # which is slow to import
+
+        op = partial(dtensors.call, op)
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
@@ -59,12 +64,14 @@ def pair(
 def with_state(op: Any, outs: Sequence[Tensor] | None, *args: object, **kwargs: object) -> Any:
     """A scan's results and then its state. No overload has both that and `out`, so this copies."""
     *results, state = call(op, *args, **kwargs, return_state=True)
-    if outs is None:
-        return *results, state
+    return *(results if outs is None else copied_into(outs, results)), state
+
+
+def copied_into(outs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
     for out, result in zip(outs, results, strict=True):
         if (out.dtype, out.device) != (result.dtype, result.device):
             raise RuntimeError(
                 f"Expected out tensor to have dtype {result.dtype} and device {result.device}, "
                 f"but got {out.dtype} and {out.device} instead"
             )
-    return *(torch.alias_copy(r, out=out) for out, r in zip(outs, results, strict=True)), state
+    return [torch.alias_copy(result, out=out) for out, result in zip(outs, results, strict=True)]

@@ -47,6 +47,8 @@ void pairs_to_bool(const std::byte* from, std::byte* to, i64 count) {
 
 }  // namespace
 
+const char* const kFlagsOfBuild = LF_FLAGS;
+
 Converter converter(plan::Dtype from, plan::Dtype to) {
   return plan::with_type(from, [=]<class From>() {
     return plan::with_type(to, []<class To>() -> Converter {

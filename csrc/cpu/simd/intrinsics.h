@@ -10,6 +10,7 @@
 #endif
 
 #include "cpu/simd/vector.h"
+#include "monoids/extreme.h"
 #include "monoids/twofold.h"
 
 #if defined(__AVX512F__)
@@ -59,6 +60,22 @@ LF_FN V square_root(V x) {
 #endif
 }
 
+#ifdef __x86_64__
+// These instructions give b if either is NaN.
+template <class V>
+  requires(sizeof(V) == cpu::LF_ISA::kVectorBytes && Number<V>::kFloating)
+struct Compare<V, false> {
+  static LF_FN V max(V a, V b) {
+    if constexpr (sizeof(a[0]) == 4) return a == a ? LF_MM(max_ps)(a, b) : a;
+    if constexpr (sizeof(a[0]) == 8) return a == a ? LF_MM(max_pd)(a, b) : a;
+  }
+  static LF_FN V min(V a, V b) {
+    if constexpr (sizeof(a[0]) == 4) return a == a ? LF_MM(min_ps)(a, b) : a;
+    if constexpr (sizeof(a[0]) == 8) return a == a ? LF_MM(min_pd)(a, b) : a;
+  }
+};
+#endif
+
 }  // namespace lanefold
 
 namespace lanefold::cpu::LF_ISA {
@@ -74,6 +91,16 @@ LF_FN auto to_register(V x) {
   } else {
     return bit_cast<Register<sizeof(V)>>(x);
   }
+}
+
+// GCC 12 crashes on a masked widening of 8 bytes that it has folded into their load.
+template <class V>
+LF_FN auto in_register(V x) {
+  auto bits = to_register(x);
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) < 16) asm("" : "+v"(bits));
+#endif
+  return bits;
 }
 
 template <class V, class R>
@@ -156,7 +183,7 @@ LF_FN To widen(From x) {
   if constexpr (std::is_same_v<T, float> && sizeof(To) > sizeof(From)) return LF_MM(cvtps_pd)(x);
 #define LF_WIDEN(type, bits, name)                                             \
   if constexpr (std::is_same_v<T, type> && 8 * sizeof(Scalar<To>) == (bits)) { \
-    return bit_cast<To>(LF_MM(name##bits)(to_register(x)));                    \
+    return bit_cast<To>(LF_MM(name##bits)(in_register(x)));                    \
   }
   LF_WIDEN(u8, 32, cvtepu8_epi)
   LF_WIDEN(u8, 64, cvtepu8_epi)

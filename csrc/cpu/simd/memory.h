@@ -67,7 +67,7 @@ LF_FN V load(const T* from, Count count) {
   } else if constexpr (std::is_same_v<T, bf16>) {
     return bit_cast<V>(widen<Vector<u32>>(raw) << 16);
   } else if constexpr (std::is_same_v<T, boolean>) {
-    return (widen<V>(raw) + 255) >> 8;  // torch takes any byte but zero as true
+    return smaller(widen<V>(raw), splat<V>(1));  // torch takes any byte but zero as true
   } else {
     return widen<V>(raw);
   }
@@ -144,7 +144,11 @@ struct Source {
   LF_FN V load(i64 offset, Count count) const {
     if (!repeats) [[likely]]
       return LF_ISA::load<V>(data + offset, count);
-    return permute_fields(LF_ISA::load<V>(data, 1), Bits<V>{});
+    if constexpr (std::is_arithmetic_v<T>) {
+      return splat<V>(*data);
+    } else {
+      return permute_fields(LF_ISA::load<V>(data, 1), Bits<V>{});
+    }
   }
 };
 

@@ -1,27 +1,18 @@
 // What the scan and reduction loops share: arrays of states, and the way from a state to memory.
 #pragma once
 
-#include "cpu/simd/memory.h"
+#include "cpu/simd/operands.h"
 
 // Inlines a loop's lambdas and helpers into it.
 #define LF_LOOP __attribute__((flatten))
 
 namespace lanefold::cpu::LF_ISA {
 
-template <class M, class T>
+template <class M, class In, class Out>
 struct States {
   using V = typename M::Value;
   using State = typename M::State;
   static constexpr int kWidth = kLanes<V>;
-
-  // Integer sums and products, and positions, are stored as int64; all else as the elements are.
-  using Result = typename decltype(M::finish(State{}, Finish<typename M::Value>{}))::First;
-  using First =
-      Either<std::is_same_v<Scalar<V>, u64>, i64, Either<Parts<Result>::kCount == 2, T, Part<T>>>;
-  using Second = Either<(M::kLaws & kIndexed) != 0, i64, First>;
-  // Seeds and a scan's states are stored unrounded.
-  using Lane = Either<std::is_same_v<Scalar<V>, u64>, i64, Scalar<V>>;
-  using Carry = Either<Parts<V>::kCount == 2, Pair<Lane>, Lane>;
 
   static void clear(void* states, i64 count) {
     for (i64 k = 0; k < count; ++k) static_cast<State*>(states)[k] = M::identity();
@@ -44,10 +35,35 @@ struct States {
   }
 
   LF_LOOP static void seed(const Block& block, void* states) {
-    for_each_state(
-        block, static_cast<State*>(states), [&](State& state, i64 layer, i64 offset, auto lanes) {
-          state = seeded<M>(load<V>(row_of<Carry>(block.plane[kSeed], layer, 0) + offset, lanes));
-        });
+    for_each_state(block, static_cast<State*>(states),
+                   [&](State& state, i64 layer, i64 offset, auto lanes) {
+                     state = seeded<M>(Out::load_seed(block.plane[kSeed], layer, offset, lanes));
+                   });
+  }
+
+  LF_LOOP static void finish_scan(const Block& block, const void* states) {
+    for_each_state(block, static_cast<const State*>(states),
+                   [&](State state, i64 layer, i64 offset, auto lanes) {
+                     Out::store_state(block.plane[kState], layer, offset,
+                                      M::finish(state, Finish<V>{}).first, lanes);
+                   });
+  }
+
+  LF_LOOP static void finish_reduction(const Block& block, const void* states) {
+    const plan::Problem& problem = block.problem;
+    const Finish<V> how{splat<Part<V>>(problem.parameter), problem.variant, problem.counts};
+    const bool has_first = block.plane[kFirst].data != nullptr;
+    const bool has_second = block.plane[kSecond].data != nullptr;
+    const Pitches pitches(block, &Plane::layer_pitch);
+    const Out top(block, 0, 0);
+    for_each_state(block, static_cast<const State*>(states),
+                   [&](State state, i64 layer, i64 offset, auto lanes) {
+                     const auto results = M::finish(state, how);
+                     Out out = top;
+                     out.advance(pitches, layer);
+                     if (has_first) out.store_first(offset, results.first, lanes);
+                     if (has_second) out.store_second(offset, results.second, lanes);
+                   });
   }
 
   static constexpr Kernels kernels() {
@@ -56,10 +72,8 @@ struct States {
     table.state_bytes = sizeof(State);
     table.index_bytes = sizeof(Scalar<typename M::Index>);
     table.laws = M::kLaws;
-    table.dtype[kInput] = table.dtype[kGain] = table.dtype[kWeight] = plan::kDtypeOf<T>;
-    table.dtype[kFirst] = plan::kDtypeOf<First>;
-    table.dtype[kSecond] = plan::kDtypeOf<Second>;
-    table.dtype[kSeed] = table.dtype[kState] = plan::kDtypeOf<Carry>;
+    In::describe(table);
+    Out::describe(table);
     table.dtype[kFlags] = plan::Dtype::kBool;
     table.seed = seed;
     table.clear = clear;
@@ -68,18 +82,20 @@ struct States {
   }
 };
 
-// The table that `Loops<M, T>` makes for a fold of the given job, with its monoid wrapped or bare.
-template <template <class, class> class Loops, template <class> class Wrapper, plan::Job kJob>
+// The table that `Loops` makes for a fold of the given job, with its monoid wrapped or bare.
+template <template <class, class, class> class Loops, template <class> class Wrapper,
+          plan::Job kJob>
 const Kernels& look_up(plan::Fold fold, plan::Dtype dtype, bool wrapped) {
   return *plan::with_monoid<Target>(
       fold, wrapped ? wrapped_dtype(kJob, dtype) : dtype,
       [=]<class M, class T, plan::Job kItsJob>() {
         const Kernels* found = nullptr;
         if constexpr (kItsJob == kJob) {
-          static constexpr Kernels kBare = Loops<M, T>::kernels();
+          static constexpr Kernels kBare = Loops<M, Input<T>, Output<M, T>>::kernels();
           found = &kBare;
           if constexpr (wrapped_dtype(kJob, plan::kDtypeOf<T>) == plan::kDtypeOf<T>) {
-            static constexpr Kernels kWrapped = Loops<Wrapper<M>, T>::kernels();
+            static constexpr Kernels kWrapped =
+                Loops<Wrapper<M>, Input<T>, Output<M, T>>::kernels();
             if (wrapped) found = &kWrapped;
           }
         }

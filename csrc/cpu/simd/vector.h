@@ -28,12 +28,17 @@ using Vector = typename VectorOf<T, N>::Type;
 template <class V>
 inline constexpr int kLanes = sizeof(Part<V>) / sizeof(Part<V>{}[0]);
 
+template <class T>
+using SignedLike = Either<sizeof(T) == 1, i8, Either<sizeof(T) == 2, i16, Bits<T>>>;
+
 // See monoids/table.h. An index is as wide as its value, so one mask selects both.
 struct Target {
   template <class A>
   using Value = Vector<A>;
   template <class A>
-  using Index = Vector<Bits<A>>;
+  using Index = Vector<SignedLike<A>>;
+  template <class T>
+  using Compared = Either<std::is_same_v<T, boolean>, u8, Either<std::is_class_v<T>, Held<T>, T>>;
   using PreciseFloat = double;
   static constexpr bool kIsCpu = true;
 };
@@ -45,7 +50,8 @@ namespace lanefold {
 template <class V>
 struct Lanes<V, std::void_t<decltype(V{}[0])>> {
   using Scalar = std::remove_cvref_t<decltype(V{}[0])>;
-  using Bits = cpu::LF_ISA::Vector<lanefold::Bits<Scalar>, cpu::LF_ISA::kLanes<V>>;
+  using Bits = cpu::LF_ISA::Vector<cpu::LF_ISA::SignedLike<Scalar>, cpu::LF_ISA::kLanes<V>>;
+  using Unsigned = cpu::LF_ISA::Vector<typename Lanes<Scalar>::Unsigned, cpu::LF_ISA::kLanes<V>>;
 };
 
 template <class To, class From>

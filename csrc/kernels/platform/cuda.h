@@ -1,10 +1,15 @@
-// The kernels' platform on CUDA. It includes no toolkit header, which keeps a compile short.
+// The kernels' platform on CUDA. Under NVRTC it includes no header, which keeps a compile short.
 #pragma once
+
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
+#include <cassert>
+#endif
 
 #define LF_FN __device__ __forceinline__
 #define LF_CONST static constexpr
 #define LF_UNROLL _Pragma("unroll")
 #define LF_NO_UNROLL _Pragma("unroll 1")
+#define LF_MATH(name) ::name
 
 // CUDA infers address spaces.
 #define LF_THREAD

@@ -13,31 +13,30 @@
 #define LF_UNROLL _Pragma("clang loop unroll(full)")
 #define LF_NO_UNROLL _Pragma("clang loop unroll(disable)")
 
+#define LF_MATH(name) metal::precise::name
+
 #define LF_THREAD thread
 #define LF_SHARED threadgroup
 #define LF_GLOBAL device
 #define LF_CONSTANT constant
 
+#define LF_PARAMETER(slot) device u8 *buffer##slot [[buffer(slot)]],
+#define LF_ARGUMENT(slot) buffer##slot,
+
 // Blocks lie along the grid's second axis. Threads are numbered by SIMD-group and lane, as Metal
-// does not promise which threads of a threadgroup share a SIMD-group.
+// does not promise which threads of a threadgroup share a SIMD-group. LF_SLOTS lists the buffers.
 #define LF_ENTRY(name, Kernel, C)                                                                 \
   static_assert(C::kSchedule != kSinglePass, "a threadgroup may not wait for another");           \
   static_assert(sizeof(Args<C>) <= 4096, "setBytes takes no more");                               \
   static_assert(sizeof(C::Input::Type) <= 8 && sizeof(C::First::Type) <= 8,                       \
                 "Metal has no float64");                                                          \
   [[max_total_threads_per_threadgroup(C::kThreads)]] kernel void name(                            \
-      device const C::Input::Type* input [[buffer(0)]],                                           \
-      device C::First::Type* first [[buffer(1)]], device C::Second::Type* second [[buffer(2)]],   \
-      device C::State::Type* state [[buffer(3)]], device const C::Gain::Type* gain [[buffer(4)]], \
-      device const C::Weight::Type* weight [[buffer(5)]],                                         \
-      device const C::Flags::Type* flags [[buffer(6)]],                                           \
-      device const C::Seed::Type* seed [[buffer(7)]],                                             \
-      device const C::Offsets::Type* offsets [[buffer(8)]], device u64* scratch [[buffer(9)]],    \
-      constant Args<C>& args [[buffer(10)]], uint2 block [[threadgroup_position_in_grid]],        \
-      uint warp [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {    \
+      LF_SLOTS(LF_PARAMETER) constant Args<C>& args [[buffer(30)]],                               \
+      uint2 block [[threadgroup_position_in_grid]], uint warp [[simdgroup_index_in_threadgroup]], \
+      uint lane [[thread_index_in_simdgroup]]) {                                                  \
     threadgroup Kernel<C>::Shared shared;                                                         \
-    Kernel<C>::run({input, first, second, state, gain, weight, flags, seed, offsets, scratch},    \
-                   args, shared, warp * kWarpSize + lane, block.y);                               \
+    const Buffers<C> buffers = {LF_SLOTS(LF_ARGUMENT)};                                           \
+    Kernel<C>::run(buffers, args, shared, warp * kWarpSize + lane, block.y);                      \
   }
 
 #include "monoids/vocabulary.h"

@@ -1,12 +1,12 @@
 // An entry is its whole key, a checksum and the binary, in a file named by the key's hash.
-#include "gpu/disk_cache.h"
+#include "jit/disk_cache.h"
 
 #include <cstdlib>
 #include <fstream>
 #include <random>
 #include <sstream>
 
-namespace lanefold::gpu {
+namespace lanefold::jit {
 namespace {
 
 std::string digest(std::string_view text) {
@@ -24,6 +24,12 @@ std::filesystem::path from_environment(const char* name) {
 
 }  // namespace
 
+std::string contents_of(const std::filesystem::path& file) {
+  std::ostringstream contents;
+  contents << std::ifstream(file, std::ios::binary).rdbuf();
+  return contents.str();
+}
+
 std::filesystem::path DiskCache::default_folder() {
   if (auto folder = from_environment("LANEFOLD_CACHE_DIR"); !folder.empty()) return folder;
   if (const auto caches = from_environment("XDG_CACHE_HOME"); !caches.empty()) {
@@ -35,9 +41,7 @@ std::filesystem::path DiskCache::default_folder() {
 
 std::optional<std::string> DiskCache::find(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
-  std::ostringstream contents;
-  contents << std::ifstream(folder_ / digest(key), std::ios::binary).rdbuf();
-  const std::string entry = contents.str();
+  const std::string entry = contents_of(folder_ / digest(key));
   const size_t end_of_checksum = entry.find('\n', key.size());
   if (end_of_checksum == std::string::npos) return std::nullopt;
   std::string binary = entry.substr(end_of_checksum + 1);
@@ -58,4 +62,4 @@ void DiskCache::keep(const std::string& key, const std::string& binary) const {
   std::filesystem::remove(draft, ignored);
 }
 
-}  // namespace lanefold::gpu
+}  // namespace lanefold::jit

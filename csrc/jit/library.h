@@ -1,9 +1,9 @@
-// A vendor's shared library, opened at run time so that a build needs nothing of the vendor's.
+// A shared library that is opened at run time, so that a build needs nothing of a vendor's.
 #pragma once
 
 #include <string>
 
-namespace lanefold::gpu {
+namespace lanefold::jit {
 
 // It stays open. The constructor and `find` throw BuildError.
 class Library {
@@ -18,7 +18,7 @@ class Library {
   void* handle_;
 };
 
-}  // namespace lanefold::gpu
+}  // namespace lanefold::jit
 
 // A member for the entry point `name` of the member `library`. It returns a status.
 #define LF_IMPORT(name, ...) \

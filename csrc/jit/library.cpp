@@ -1,10 +1,10 @@
-#include "gpu/library.h"
+#include "jit/library.h"
 
 #include <dlfcn.h>
 
-#include "gpu/runtime.h"
+#include "jit/error.h"
 
-namespace lanefold::gpu {
+namespace lanefold::jit {
 
 Library::Library(const std::string& name) : handle_(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) {
   if (handle_ == nullptr) throw BuildError(dlerror());
@@ -22,4 +22,4 @@ std::string Library::path_of(const void* function) {
   return info.dli_fname;
 }
 
-}  // namespace lanefold::gpu
+}  // namespace lanefold::jit

@@ -5,7 +5,10 @@
 #include <optional>
 #include <string>
 
-namespace lanefold::gpu {
+namespace lanefold::jit {
+
+// Nothing, if the file cannot be read.
+std::string contents_of(const std::filesystem::path& file);
 
 class DiskCache {
  public:
@@ -24,4 +27,4 @@ class DiskCache {
   std::filesystem::path folder_;
 };
 
-}  // namespace lanefold::gpu
+}  // namespace lanefold::jit

@@ -1,0 +1,235 @@
+// The scan loops. A row is grouped by lanes, then vectors, then the driver's chunks; a column by
+// chunks alone. Each level's running total goes onto the finished level inside it.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/simd/lane_scan.h"
+#include "cpu/simd/states.h"
+
+namespace lanefold::cpu::LF_ISA {
+
+template <class M, class In, class Out>
+struct Scan {
+  using T = typename In::Element;
+  using V = typename M::Value;
+  using I = typename M::Index;
+  using State = typename M::State;
+  using Step = Item<V, I>;
+  using Common = States<M, In, Out>;
+  static constexpr int kWidth = kLanes<V>;
+  // Other monoids carry on from their running total when the driver starts a chunk.
+  static constexpr bool kChunked = (M::kLaws & (kExact | kSerial)) == 0;
+  static constexpr int kNarrowColumns =
+      (M::kLaws & (kSerial | kSegmented)) != 0 ? 0 : std::min(kWidth / 2, 4);
+  // Columns advance this many rows for each trip of their states to memory.
+  static constexpr int kRowsAtOnce = 4;
+
+  // The loops test these as they go, which costs little beside a copy of each loop for each.
+  struct Options {
+    bool writes;
+    bool writes_second;
+    bool reverse;
+    bool exclusive;
+    I length;
+
+    explicit Options(const Block& block)
+        : writes(block.plane[kFirst].data != nullptr),
+          writes_second(block.plane[kSecond].data != nullptr),
+          reverse(block.problem.reverse),
+          exclusive(block.problem.exclusive),
+          length(splat<I>((M::kLaws & kIndexed) != 0 && reverse ? block.problem.length() : 0)) {}
+  };
+
+  // Where one row of a block is read and written.
+  struct Row {
+    In input;
+    Source<T> gain;
+    Source<T> weight;
+    Source<boolean> head;
+    Out output;
+
+    Row(const Block& block, i64 layer, i64 row)
+        : input(block, layer, row),
+          gain(source_of<T>(block.plane[kGain], layer, row)),
+          weight(source_of<T>(block.plane[kWeight], layer, row)),
+          head(source_of<boolean>(block.plane[kFlags], layer, row)),
+          output(block, layer, row) {}
+
+    void advance(const Pitches& pitches) {
+      input.advance(pitches);
+      gain.data += pitches.of[kGain];
+      weight.data += pitches.of[kWeight];
+      head.data += pitches.of[kFlags];
+      output.advance(pitches);
+    }
+
+    // `ahead` is in bytes of the input. Others that lie as it does are as many elements ahead.
+    void prefetch_all(i64 offset, i64 ahead) const {
+      input.template prefetch<1>(offset, ahead);
+      if constexpr ((M::kLaws & kGated) != 0) prefetch<1>(gain.data + offset, ahead);
+      if constexpr ((M::kLaws & kAdjoint) != 0) prefetch<1>(weight.data + offset, ahead);
+      if constexpr ((M::kLaws & kSegmented) != 0)
+        prefetch<1>(head.data + offset, ahead / i64{sizeof(T)});
+    }
+
+    // `arrange` takes lanes from the order of memory to that of travel, and back.
+    template <class Count, class Arrange>
+    Step read(i64 offset, Count lanes, I position, Arrange arrange) const {
+      Step item{};
+      item.x = arrange(input.template load<V>(offset, lanes));
+      item.position = position;
+      if constexpr ((M::kLaws & kGated) != 0)
+        item.gain = arrange(gain.template load<V>(offset, lanes));
+      if constexpr ((M::kLaws & kAdjoint) != 0)
+        item.weight = arrange(weight.template load<V>(offset, lanes));
+      if constexpr ((M::kLaws & kSegmented) != 0)
+        item.head = arrange(head.template load<I>(offset, lanes));
+      return item;
+    }
+
+    template <class Count, class Arrange>
+    void write(const Options& options, i64 offset, Count lanes, State carry, State s, Step item,
+               Arrange arrange) const {
+      const auto results = Display<M>::results(kChunked ? M::combine(carry, s) : s, item);
+      output.store_first(offset, arrange(results.first), lanes);
+      if constexpr ((M::kLaws & kIndexed) != 0) {
+        I position = results.second;
+        if (options.reverse) [[unlikely]]
+          position = mirrored(position, options.length);
+        output.store_second(offset, arrange(position), lanes);
+      } else if constexpr ((M::kLaws & kAdjoint) != 0) {
+        if (options.writes_second) output.store_second(offset, arrange(results.second), lanes);
+      }
+    }
+  };
+
+  // Rows, or layers of kInner columns. `states` may be null if the block holds its lines whole.
+  template <int kInner>
+  __attribute__((noinline)) LF_LOOP static void along(const Block& block, void* states,
+                                                      const void* carries) {
+    using Lanes = LaneScan<M, kInner>;
+    constexpr int kStep = Lanes::kPositions * kInner;
+    const Options options(block);
+    const i64 count = kInner == 1 ? block.width : block.rows * kInner;
+    const i64 lines = kInner == 1 ? block.rows : block.layers;
+    const i64 vectors = count / kStep;
+    const int rest = static_cast<int>(count % kStep);
+    const I lane = lane_numbers<I>();
+    const I first_position = splat<I>(block.position) + lane / kInner;
+    const I backwards = lane % kInner - (lane - lane % kInner) - kInner;
+
+    // Memory is swept one way, or each new row would surprise the prefetcher.
+    const i64 way = options.reverse ? -1 : 1;
+    const i64 first_offset = options.reverse ? count - kStep : 0;
+    const i64 last_offset = options.reverse ? 0 : count - rest;
+    const Pitches pitches(block, kInner == 1 ? &Plane::pitch : &Plane::layer_pitch, way);
+    i64 k = options.reverse ? lines - 1 : 0;
+    Row row = kInner == 1 ? Row(block, 0, k) : Row(block, k, 0);
+
+    for (i64 turn = 0; turn < lines; ++turn, k += way, row.advance(pitches)) {
+      State carry = M::identity();
+      State running = M::identity();
+      if (carries != nullptr) [[unlikely]]
+        carry = Lanes::template repeat<0>(static_cast<const State*>(carries)[k]);
+      if (states != nullptr) [[unlikely]]
+        running = Lanes::template repeat<0>(static_cast<State*>(states)[k]);
+      I position = first_position;
+      const auto step = [&](i64 offset, int taken, auto lanes) {
+        const auto arrange = [&](auto x) {
+          if (options.reverse) [[unlikely]]
+            x = permute_fields(x, backwards + taken);
+          return x;
+        };
+        row.prefetch_all(offset, way * kPrefetchBytes);
+        const Step item = row.read(offset, lanes, position, arrange);
+        const State before = running;
+        const State after = Lanes::advance(running, item);
+        position += Lanes::kPositions;
+        if (!options.writes) [[unlikely]]
+          return after;
+        State shown = after;
+        if (options.exclusive) [[unlikely]]
+          shown = Display<M>::before(Lanes::delayed(after, before), item);
+        row.write(options, offset, lanes, carry, shown, item, arrange);
+        return after;
+      };
+      const i64 end = first_offset + vectors * way * kStep;
+      for (i64 offset = first_offset; offset != end; offset += way * kStep) {
+        if constexpr (kStep == kWidth) {
+          step(offset, kStep, Whole{});
+        } else {
+          step(offset, kStep, kStep);
+        }
+      }
+      if (rest > 0) running = step(last_offset, rest, rest);
+      if (states != nullptr) [[unlikely]] {
+        static_cast<State*>(states)[k] =
+            rest > 0 ? Lanes::repeat(running, rest / kInner - 1) : running;
+      }
+    }
+  }
+
+  LF_LOOP static void columns(const Block& block, void* states, const void* carries) {
+    const Options options(block);
+    const auto as_is = [](auto x) { return x; };
+    const i64 width = block.width;
+    const i64 vectors = (width + kWidth - 1) / kWidth;
+    const i64 sweep = vectors <= 2 ? 16 * kRowsAtOnce : kRowsAtOnce;
+    const i64 way = options.reverse ? -1 : 1;
+    const i64 ahead = prefetch_distance<T>(block, kRowsAtOnce, way);
+    const Pitches pitches(block, &Plane::pitch, way);
+    for (i64 layer = 0; layer < block.layers; ++layer) {
+      for (i64 done = 0; done < block.rows; done += sweep) {
+        const i64 rows = std::min(sweep, block.rows - done);
+        const Row top(block, layer, options.reverse ? block.rows - 1 - done : done);
+        const I first_position = splat<I>(block.position + done);
+        i64 index = layer * vectors;
+        for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
+          const State carry = kChunked && carries != nullptr
+                                  ? static_cast<const State*>(carries)[index]
+                                  : M::identity();
+          State running = static_cast<State*>(states)[index];
+          I position = first_position;
+          Row row = top;
+          for (i64 k = rows; k > 0; --k, position += 1, row.advance(pitches)) {
+            row.prefetch_all(offset, ahead);
+            const Step item = row.read(offset, lanes, position, as_is);
+            State shown = running;
+            running = LaneScan<M, 1>::settled(Stepper<M>::append(running, item));
+            if (!options.writes) [[unlikely]]
+              continue;
+            if (options.exclusive) [[unlikely]] {
+              shown = Display<M>::before(shown, item);
+            } else {
+              shown = running;
+            }
+            row.write(options, offset, lanes, carry, shown, item, as_is);
+          }
+          static_cast<State*>(states)[index++] = running;
+        });
+      }
+    }
+  }
+
+  template <int kMost>
+  static void narrow(const Block& block, void* states, const void* carries) {
+    if constexpr (kMost > 2) {
+      if (block.width < kMost) return narrow<kMost - 1>(block, states, carries);
+    }
+    along<kMost>(block, states, carries);
+  }
+
+  static constexpr Kernels kernels() {
+    Kernels table = Common::kernels();
+    table.finish = Common::finish_scan;
+    table.fold[kColumns] = columns;
+    table.fold[kRows] = along<1>;
+    if constexpr (kNarrowColumns > 1) table.fold[kNarrow] = narrow<kNarrowColumns>;
+    table.narrow_columns = kNarrowColumns;
+    table.short_row = (M::kLaws & (kSerial | kIndexed)) != 0 ? 12 : 6;
+    return table;
+  }
+};
+
+}  // namespace lanefold::cpu::LF_ISA

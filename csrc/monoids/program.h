@@ -1,0 +1,139 @@
+// A user's functions. Python writes them as a struct, which has:
+//
+//   Inputs, Numbers, Fields   `Types`: of the tensors, of the kernel's arguments, and of an element
+//   map<L>(inputs, numbers)   the fields of one element
+//   kWide                     whether any value takes 64 bits
+//
+// With one field and no more, it feeds a built-in monoid. A monoid of its own has besides:
+//
+//   identity<L>(), combine<L>(a, b)
+//   kResults                  how many of the fields are results
+//   kCommutes
+//
+// A long function is marked LF_LONG_FN, so that a platform may leave it out of line.
+#pragma once
+
+#include "monoids/functions.h"
+#include "monoids/wrappers.h"
+
+namespace lanefold {
+
+// The last has no tail, which would take room.
+template <class... X>
+struct Tuple {};
+template <class X>
+struct Tuple<X> {
+  using Head = X;
+  X head;
+};
+template <class X, class Y, class... Rest>
+struct Tuple<X, Y, Rest...> {
+  using Head = X;
+  using Tail = Tuple<Y, Rest...>;
+  X head;
+  Tail tail;
+};
+
+template <int k, class T>
+struct Field {
+  using Next = Field<k - 1, typename T::Tail>;
+  using Type = typename Next::Type;
+  static LF_FN Type of(T tuple) { return Next::of(tuple.tail); }
+};
+template <class T>
+struct Field<0, T> {
+  using Type = typename T::Head;
+  static LF_FN Type of(T tuple) { return tuple.head; }
+};
+
+template <int k, class T>
+LF_FN typename Field<k, T>::Type at(T tuple) {
+  return Field<k, T>::of(tuple);
+}
+
+LF_FN Tuple<> tuple_of() { return {}; }
+template <class X>
+LF_FN Tuple<X> tuple_of(X x) {
+  return {x};
+}
+template <class X, class Y, class... Rest>
+LF_FN Tuple<X, Y, Rest...> tuple_of(X x, Y y, Rest... rest) {
+  return {x, tuple_of(y, rest...)};
+}
+
+// What the kernels ask of any element, and have no use for here.
+template <class X, class... Rest>
+struct Parts<Tuple<X, Rest...>> {
+  using Type = X;
+  LF_CONST int kCount = 1;
+};
+template <class... X>
+LF_FN Tuple<X...> number(int /*x*/, Tuple<X...> zeros) {
+  return zeros;
+}
+template <class I, class... X>
+LF_FN I unless_ignored(I kept, Tuple<X...> /*x*/, bool /*ignore_nan*/) {
+  return kept;
+}
+
+template <int... k>
+struct Indices {};
+template <int N, int... k>
+struct CountTo {
+  using Type = typename CountTo<N - 1, N - 1, k...>::Type;
+};
+template <int... k>
+struct CountTo<0, k...> {
+  using Type = Indices<k...>;
+};
+
+// Numbers, seeds and states travel as one 64-bit word for each field.
+template <class... T>
+struct Types {
+  LF_CONST int kCount = sizeof...(T);
+  using Each = typename CountTo<kCount>::Type;
+  using Words = Array<i64, (kCount > 0 ? kCount : 1)>;
+  template <class L>
+  using Values = Tuple<typename L::template Of<T>...>;
+
+  template <class L, int... k>
+  static LF_FN Values<L> from_words(Words words, Indices<k...> /*each*/) {
+    return tuple_of(Math<L, T>::from_bits(words.at[k])...);
+  }
+  template <class X, int... k>
+  static LF_FN Words to_words(X scalars, Indices<k...> /*each*/) {
+    return {{Math<ScalarLanes, T>::to_bits(at<k>(scalars))...}};
+  }
+};
+
+template <class L, class List>
+using Values = typename List::template Values<L>;
+
+template <class P, class L, class I>
+struct Own {
+  using Value = Values<L, typename P::Fields>;
+  using Index = I;
+  using State = Value;
+  LF_CONST int kLaws = P::kCommutes ? kCommutative : 0;
+
+  static LF_FN State identity() { return P::template identity<L>(); }
+  static LF_FN Value padding() { return identity(); }
+  static LF_FN State lift(Value x, I /*position*/) { return x; }
+  static LF_FN State combine(State a, State b) { return P::template combine<L>(a, b); }
+  static LF_FN Results<Value> finish(State s, Finish<Value> /*how*/) { return {s, s}; }
+};
+
+// Mapped fields as the Value of a monoid: a built-in one's is first cast to Element.
+template <class L, class Element, class Value>
+struct Feed {
+  template <class X>
+  static LF_FN Value of(Tuple<X> mapped) {
+    return convert<Value>(Math<L, Element>::to(mapped.head));
+  }
+};
+template <class L, class Element, class... X>
+struct Feed<L, Element, Tuple<X...>> {
+  static LF_FN Tuple<X...> of(Tuple<X...> mapped) { return mapped; }
+};
+
+}  // namespace lanefold

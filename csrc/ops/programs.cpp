@@ -1,0 +1,127 @@
+// torch.ops.lanefold._run: a fold with a user's program. Python traces that, and differentiates it.
+#include <ATen/ExpandUtils.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "ops/devices.h"
+#include "ops/execute.h"
+
+namespace lanefold::ops {
+namespace {
+
+using at::Tensor;
+
+constexpr const char* kArguments =
+    "(str op, str program, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
+    "Tensor[] initial, Tensor? flags, Tensor? offsets, Scalar[] identity, *, "
+    "bool reverse=False, bool exclusive=False, bool include_initial=False, "
+    "bool return_state=False, bool ignore_nan=False, ScalarType? dtype=None, float correction=1, "
+    "float ord=2";
+
+std::map<std::string, Operator> operators_by_name() {
+  std::map<std::string, Operator> table{
+      {"scan", {"scan", plan::Fold::kOwnScan, Typing::kOwn, "", {}}},
+      {"reduce", {"reduce", plan::Fold::kOwnReduce, Typing::kOwn, "", {}}}};
+  for (const Operator& op : operators()) {
+    const std::string overload = op.overload;
+    if (!op.is_scan()) table.emplace(op.name + (overload.empty() ? "" : "." + overload), op);
+  }
+  return table;
+}
+
+// "scan", "reduce", or a built-in reduction such as "sum" or "max.dim".
+const Operator& find_operator(const std::string& name) {
+  static const auto& table = *new std::map(operators_by_name());
+  return table.at(name);
+}
+
+// A tensor with the shape that the inputs broadcast to, and one element that nothing reads.
+Tensor stand_in(const Operator& op, const plan::Program& program, at::TensorList inputs) {
+  TORCH_CHECK(inputs.size() == program.inputs.size() && std::ssize(inputs) <= plan::kMostInputs,
+              op.name, "(): a kernel reads at most ", plan::kMostInputs, " tensors");
+  at::DimVector shape;
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    const Tensor& x = inputs[k];
+    TORCH_CHECK(x.device() == inputs[0].device(), op.name, "(): the inputs are on both ",
+                inputs[0].device(), " and ", x.device());
+    TORCH_CHECK(x.scalar_type() == scalar_type_of(program.inputs[k]), op.name,
+                "(): the function was traced for another dtype than ", x.scalar_type());
+    shape = at::infer_size_dimvector(shape, x.sizes());
+  }
+  Tensor one = allocate({1}, scalar_type_of(program.fields[0]), inputs[0].device());
+  one.unsafeGetTensorImpl()->set_sizes_and_strides(shape, at::DimVector(shape.size(), 0));
+  return one;
+}
+
+void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const size_t count = handle.schema().arguments().size();
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, count);
+  const c10::IValue* next = arguments.begin();
+  const auto tensor = [&] { return (next++)->isNone() ? nullptr : &next[-1].toTensor(); };
+  const auto scalars = [&] {
+    c10::SmallVector<at::Scalar, 8> list;
+    for (const c10::IValue& value : (next++)->toListRef()) list.push_back(value.toScalar());
+    return list;
+  };
+
+  const Operator& op = find_operator((next++)->toStringRef());
+  const plan::Program& program = plan::Program::of((next++)->toStringRef());
+  const std::vector<Tensor> inputs = (next++)->toTensorVector();
+  const auto numbers = scalars();
+  const Tensor mapped = stand_in(op, program, inputs);
+  Request request{mapped};
+  if (const c10::IValue& dims = *next++; !dims.isNone()) {
+    request.dims = dims.toDimVector();
+    request.empty_list = request.dims.empty();
+  }
+  request.keepdim = (next++)->toBool();
+  const std::vector<Tensor> initials = (next++)->toTensorVector();
+  request.flags = tensor();
+  request.offsets = tensor();
+  const auto identities = scalars();
+  for (bool Options::* const option :
+       {&Options::reverse, &Options::exclusive, &Options::include_initial, &Options::return_state,
+        &Options::ignore_nan}) {
+    request.options.*option = (next++)->toBool();
+  }
+  request.dtype = (next++)->toOptional<at::ScalarType>();
+  request.correction = (next++)->toDouble();
+  request.order = (next++)->toDouble();
+  const bool has_outs = next != arguments.end();
+  const std::vector<Tensor> outs = has_outs ? next->toTensorVector() : std::vector<Tensor>();
+  for (const Tensor& out : outs) request.outs.push_back(&out);
+
+  const bool own = op.typing == Typing::kOwn;
+  TORCH_CHECK(numbers.size() == program.numbers.size() &&
+                  std::cmp_equal(identities.size(), program.results) &&
+                  own == (program.results > 0) &&
+                  (initials.empty() || initials.size() == std::max<size_t>(program.results, 1)),
+              op.name, "(): the arguments do not fit the program");
+  if (!own && !initials.empty()) request.initial = initials.data();
+  const Application application{program, inputs, numbers, identities,
+                                own ? initials : at::TensorList()};
+  request.application = &application;
+
+  const Tensors results = execute(Call(op, request));
+  torch::jit::drop(*stack, count);
+  // `_run.out` returns only the states.
+  stack->emplace_back(at::TensorList(results).slice(outs.size()).vec());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(lanefold, library) {
+  library.def(torch::schema((std::string("_run") + kArguments + ") -> Tensor[]").c_str()),
+              {at::Tag::pt2_compliant_tag});
+  library.def((std::string("_run.out") + kArguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
+  for (const char* name : {"_run", "_run.out"}) {
+    for (const Backend& backend : kBackends) {
+      library.impl(name,
+                   torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunction<run>()));
+    }
+    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
+                                       torch::autograd::autogradNotImplementedFallback()));
+  }
+}
+
+}  // namespace lanefold::ops

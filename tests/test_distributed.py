@@ -1,0 +1,247 @@
+"""lanefold.distributed gives what one process gives on the whole tensor."""
+
+import itertools
+import math
+from unittest import mock
+
+import lanefold
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.inputs import REDUCTIONS, SCANS
+from tests.ranks import on_ranks
+
+# The lengths of the shards, for each number of ranks.
+CUTS = {
+    1: [[9], [9]],
+    2: [[4, 5], [0, 9]],
+    3: [[3, 0, 6], [1, 8, 0]],
+    4: [[0, 2, 6, 1], [5, 0, 0, 4]],
+}
+worlds = pytest.mark.parametrize("world", CUTS)
+
+
+def as_list(results):
+    return [results] if isinstance(results, torch.Tensor) else list(results)
+
+
+def check(op, lengths, operands, dim=1, options=None, **tolerance):
+    """Compares values and gradients. Operands and masks are sharded on the first of `dim`."""
+    options, axis = options or {}, dim if isinstance(dim, int) else dim[0]
+
+    def mine(x):
+        return x.split(lengths, axis)[dist.get_rank()]
+
+    def leaf(x):
+        return x.clone().requires_grad_(x.is_floating_point() or x.is_complex())
+
+    def run(module, shard):
+        leaves = {k: leaf(shard(x)) for k, x in enumerate(operands)}
+        given = {k: shard(v) if k in ("reset", "where") else v for k, v in options.items()}
+        if isinstance(options.get("initial"), torch.Tensor):
+            given["initial"] = leaves["initial"] = leaf(options["initial"])
+        inputs = [leaves[k] for k in range(len(operands))]
+        return as_list(getattr(module, op)(*inputs, dim=dim, **given)), leaves
+
+    def gradients(results, leaves, weights):
+        pairs = [(r, w) for r, w in zip(results, weights, strict=True) if r.requires_grad]
+        if not pairs:
+            return {}
+        outputs, weights = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, list(leaves.values()), weights, materialize_grads=True)
+
+    part = mine if op in (*SCANS, "linear_recurrence") else lambda x: x
+    (whole, whole_leaves), (found, leaves) = (
+        run(lanefold, lambda x: x),
+        run(lanefold.distributed, mine),
+    )
+    weights = [torch.randn(r.shape).to(r.dtype) for r in whole]
+    expected = zip(whole_leaves, gradients(whole, whole_leaves, weights), strict=False)
+    torch.testing.assert_close(
+        (found, list(gradients(found, leaves, map(part, weights)))),
+        (list(map(part, whole)), [g if key == "initial" else mine(g) for key, g in expected]),
+        equal_nan=True,
+        msg=lambda message: f"{op} {lengths} {list(options)} {operands[-1].dtype}: {message}",
+        **tolerance,
+    )
+
+
+def draw(dtype=torch.float64, shape=(3, 9, 2)):
+    """Few distinct values, so that extremes tie across shards."""
+    x = torch.randint(-2, 4, shape)
+    return (x / 2 if dtype.is_floating_point else x).to(dtype) + (0.5j if dtype.is_complex else 0)
+
+
+def scans(world):
+    names = "reverse", "exclusive", "initial", "reset"
+    subsets = [subset for size in range(5) for subset in itertools.combinations(names, size)]
+    for op in [*SCANS, "linear_recurrence"]:
+        for number, subset in enumerate(subsets):
+            given = {"initial": draw(shape=(2,)), "reset": torch.rand(3, 9, 1) < 0.2}
+            operands = [draw() for _ in range(1 + (op == "linear_recurrence"))]
+            check(
+                op,
+                CUTS[world][number % 3 % 2],
+                operands,
+                1,
+                {name: given.get(name, True) for name in subset},
+            )
+
+
+def reductions(world):
+    for op, lengths in itertools.product(REDUCTIONS, CUTS[world]):
+        check(op, lengths, [draw()])
+        x, where = draw(), torch.rand(3, 9, 2) < 0.6
+        x[1, 4, 0] = torch.nan
+        options = {
+            "keepdim": True,
+            "where": where | (torch.arange(9) % 4 == 0)[:, None],
+            "ignore_nan": True,
+        }
+        if "initial" in str(getattr(torch.ops.lanefold, op).default._schema):
+            options["initial"] = draw(shape=(1, 1, 2))
+        check(op, lengths, [x], (1, 0), options)
+    for order in (0, 1, -1.5, math.inf, -math.inf):
+        check("vector_norm", CUTS[world][0], [draw() + 0.25], -2, {"ord": order})
+
+
+@worlds
+@pytest.mark.parametrize("family", [scans, reductions])
+def test_values_and_gradients(family, world):
+    on_ranks(world, family, world)
+
+
+def dtypes():
+    lengths = [3, 0, 6]
+    for op in ("cumsum", "cumprod", "cummax", "sum", "prod", "max", "amin", "any"):
+        for dtype in (torch.int8, torch.bfloat16):
+            check(op, lengths, [draw(dtype)], rtol=0.02, atol=0.02)
+        check(op, lengths, [draw() > 0])
+    for op in ("cumsum", "cumprod", "sum", "prod", "mean", "vector_norm"):
+        check(op, lengths, [draw(torch.complex128)])
+    for op in ("cumsum", "cumprod", "sum", "prod"):
+        check(op, lengths, [draw(torch.int64)], options={"dtype": torch.float32})
+        check(op, lengths, [draw(torch.int64)], options={"dtype": torch.int8})
+    check("linear_recurrence", lengths, [draw(torch.complex64), draw(torch.float32)])
+    check("cummin", lengths, [draw()], options={"indices": False, "initial": 0.25})
+    x = draw(torch.float16)
+    found = lanefold.distributed.linear_recurrence(0.99, x.split(lengths, 1)[dist.get_rank()], 1)
+    torch.testing.assert_close(
+        found, lanefold.linear_recurrence(0.99, x, 1).split(lengths, 1)[dist.get_rank()]
+    )
+
+
+def test_dtypes():
+    on_ranks(3, dtypes)
+
+
+def hard_cases():
+    def run(op, *shards, dtype=torch.float32, **options):
+        return getattr(lanefold.distributed, op)(
+            torch.tensor(shards[dist.get_rank()], dtype=dtype), 0, **options
+        )
+
+    def whole(shard):
+        parts = [None] * 3
+        dist.all_gather_object(parts, shard)
+        return torch.cat(parts)
+
+    twos, halves = [2.0] * 3000, [0.5] * 3000
+    assert not run("cumprod", [0.0], twos, twos).any()
+    assert run("prod", halves, twos, [3.0]) == 3
+    assert run("var", [2**24 - 2], [], [2**24 - 1]) == 0.5
+    assert run("std", [0.1] * 3, [0.1] * 3, [0.1], dtype=torch.float64) == 0
+    assert run("std", [-3e200], [3e200], [], correction=0, dtype=torch.float64) == pytest.approx(
+        3e200
+    )
+    assert run("sum", [4] * 35000, [-4] * 35000, [], dtype=torch.float16) == 0
+    assert run("argmax", [2, 7], [math.nan], [math.nan]) == 2
+    assert run("mean", [], [], []).isnan()
+    assert whole(run("cumsum", [-0.0], [], [-0.0])).signbit().all()
+    assert whole(run("cummax", [-math.inf], [], [1.0], exclusive=True).indices).tolist() == [-1, 0]
+    gains = torch.tensor([[1.0], twos, [1.0]][dist.get_rank()])
+    assert not lanefold.distributed.linear_recurrence(gains, torch.zeros_like(gains), 0).any()
+
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        x = torch.rand(3, 500, 400, dtype=dtype)[dist.get_rank()]
+        x[0] = 0
+        sums = whole(lanefold.distributed.cumsum(x, 0))
+        assert (sums.diff(dim=0) >= 0).all()
+        assert torch.equal(sums[500::500], sums[499:-1:500])
+
+
+def test_hard_cases():
+    on_ranks(3, hard_cases)
+
+
+def traffic(op, length):
+    x = torch.rand(5, length, requires_grad=True)
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap,
+        torch.profiler.profile() as profiler,
+    ):
+        operands = [x] * (1 + (op == "linear_recurrence"))
+        result = as_list(getattr(lanefold.distributed, op)(*operands, 1, check=False))[0]
+        if result.requires_grad:
+            result.sum().backward()
+    sent = [call.args[1].nbytes for call in gather.call_args_list + swap.call_args_list]
+    assert sum(event.name.startswith("c10d::") for event in profiler.events()) == len(sent)
+    return sent
+
+
+def bytes_exchanged():
+    for op in [*SCANS, "linear_recurrence", *REDUCTIONS]:
+        short, long = traffic(op, 10), traffic(op, 10_000)
+        assert short == long
+        assert len(long) == (1 if op in REDUCTIONS else 2)
+        assert max(long) <= 2 * 5 * 64
+
+
+def test_traffic_is_one_exchange_whatever_the_length():
+    on_ranks(2, bytes_exchanged)
+
+
+def disagreements():
+    odd, x = dist.get_rank() == 1, torch.ones(4, 3)
+    for cause, call in {
+        r"rank 1: cumsum over \(\*, 3\) with x of torch.float64": lambda: (
+            lanefold.distributed.cumsum(x.double() if odd else x, 0)
+        ),
+        r"rank 1: var over \(\*, 2\)": lambda: lanefold.distributed.var(x[:, :2] if odd else x, 0),
+        r"rank 1: sum over \(\*\)": lambda: lanefold.distributed.sum(x[0] if odd else x, 0),
+        "with grad": lambda: lanefold.distributed.cummax(x.clone().requires_grad_(odd), 0),
+        "rank 1: .* does not broadcast": lambda: lanefold.distributed.cumprod(
+            x, 0, reset=torch.ones(5 if odd else 4, 1) > 0
+        ),
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            call()
+    for option in ({"keepdim": odd}, {"initial": 100.0 * odd}):
+        with pytest.raises(ValueError, match=f"{next(iter(option))} .*= (True|100)"):
+            lanefold.distributed.sum(x, 0, **option)
+    assert lanefold.distributed.var(x, -2 if odd else 0, unbiased=False).tolist() == [0] * 3
+    with pytest.raises(TypeError, match="can't be cast"):
+        lanefold.distributed.amax(x.long(), 0, initial=7.5)
+    with pytest.raises(TypeError, match="dim must name the sharded dim"):
+        lanefold.distributed.cumsum(x, None)
+    leaf = x.clone().requires_grad_()
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(lanefold.distributed.prod(leaf, 0).sum(), leaf, create_graph=True)
+    with pytest.raises(IndexError, match="out of range"):
+        lanefold.distributed.cumsum(x, 2)
+    with pytest.raises(TypeError, match="takes no keyword 'offsets'"):
+        lanefold.distributed.sum(x, 0, offsets=x)
+    assert lanefold.distributed.sum(x, 0).tolist() == [12] * 3
+
+    group = dist.new_group([0, 2])
+    if odd:
+        with pytest.raises(ValueError, match="not in the group"):
+            lanefold.distributed.sum(x, 0, group=group)
+    else:
+        assert lanefold.distributed.cumsum(x[:, 0], 0, group=group)[-1] == 4 + 2 * dist.get_rank()
+
+
+def test_shards_that_disagree_raise_on_every_rank():
+    on_ranks(3, disagreements)

@@ -1,0 +1,205 @@
+"""Gradients of users' functions match a plain loop's, and they pass through torch's transforms."""
+
+import lanefold
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+from tests.marks import on, on_hardware
+from tests.monoids import QUATERNIONS, REAL_MATRICES, RECURRENCE, SOFTMAX, assert_same, loop
+
+MONOIDS = {
+    "triangular": RECURRENCE,
+    "plane": REAL_MATRICES,
+    "space": QUATERNIONS,
+    "softmax": SOFTMAX,
+}
+OFFSETS = torch.tensor([0, 0, 1, 5, 5, 9])
+in_float64 = on(lambda backend: backend.device != "mps" and not backend.emulated)
+
+
+def leaves(fields, backend):
+    return tuple(x.to(backend.device, backend.widest).requires_grad_() for x in fields)
+
+
+def compare(found, expected, variables, **tolerance):
+    weights = [torch.randn_like(x) for x in found]
+    found, expected = (
+        torch.autograd.grad(
+            sum((x * w).sum() for x, w in zip(results, weights, strict=True)),
+            variables,
+            materialize_grads=True,
+        )
+        for results in (found, expected)
+    )
+    assert_same(found, expected, **tolerance or {"rtol": 1e-9, "atol": 1e-9})
+
+
+@in_float64
+@pytest.mark.parametrize("name", MONOIDS)
+@pytest.mark.parametrize(
+    "names",
+    [
+        "",
+        "reverse initial",
+        "exclusive reset initial",
+        "reverse reset",
+        "offsets initial",
+        "reverse exclusive offsets",
+        "include_initial reverse initial",
+    ],
+)
+def test_scan(backend, name, names):
+    monoid, names = MONOIDS[name], names.split()
+    xs = leaves(monoid.draw((2, 9, 3)), backend)
+    initial = leaves(monoid.draw((2, 5, 3) if "offsets" in names else (3,)), backend)
+    reset = torch.tensor([[k in (0, 4, 5), k in (2, 8), False] for k in range(9)])
+    given = {
+        "reverse": True,
+        "initial": initial,
+        "reset": reset.to(backend.device),
+        "offsets": OFFSETS.to(backend.device),
+    }
+    options = {key: given[key] for key in names if key in given}
+    before, after, last = loop(monoid, xs, 1, **options)
+    if "include_initial" in names:
+        after = [torch.cat([a, b[:, -1:]], 1) for b, a in zip(before, after, strict=True)]
+    options |= {key: True for key in names if key not in given}
+    results, state = lanefold.scan(
+        monoid.combine, xs, 1, identity=monoid.identity, return_state=True, **options
+    )
+    compare(
+        [*results, *state], [*(before if "exclusive" in names else after), *last], [*xs, *initial]
+    )
+
+
+def test_every_back_end(backend):
+    a, b = leaves(RECURRENCE.draw((2, 300)), backend)
+    _, h = lanefold.scan(RECURRENCE.combine, (a, b), 1, identity=RECURRENCE.identity)
+    compare([h], [lanefold.linear_recurrence(a, b, 1)], [a, b], rtol=1e-4, atol=1e-4)
+
+
+@in_float64
+@pytest.mark.parametrize("name", ["triangular", "softmax"])
+def test_reduce_with_a_map_and_a_mask(backend, name):
+    monoid = MONOIDS[name]
+    x, y, *initial = leaves([torch.randn(3, 2, 4), torch.randn(4), *monoid.draw((2, 1))], backend)
+    where = torch.rand(3, 2, 4, device=backend.device) < 0.6
+
+    def fields(x, y):
+        return x * y, x.tanh()
+
+    def flat(x):
+        return x.movedim(1, 0).flatten(1)
+
+    for seed in (None, initial):
+        found = lanefold.reduce(
+            monoid.combine,
+            (x, y),
+            (0, 2),
+            identity=monoid.identity,
+            map=fields,
+            where=where,
+            keepdim=True,
+            initial=seed,
+        )
+        expected = loop(
+            monoid,
+            [*map(flat, fields(x, y))],
+            1,
+            where=flat(where),
+            initial=seed and [s[:, 0] for s in seed],
+        )
+        compare([f.flatten() for f in found], expected[2], [x, y, *initial])
+
+
+@in_float64
+def test_second_derivatives(backend):
+    xs = leaves(SOFTMAX.draw((5,)), backend)
+    assert gradgradcheck(
+        lambda *xs: lanefold.scan(SOFTMAX.combine, xs, 0, identity=SOFTMAX.identity), xs
+    )
+    xs = leaves([torch.randn(3, 1, 2), torch.randn(4, 2)], backend)
+
+    def distances(x, y):
+        return lanefold.map_reduce(lambda p, q: (p - q) ** 2, "sum", x, y, dim=-1)
+
+    assert gradcheck(distances, xs)
+    assert gradgradcheck(distances, xs)
+
+
+@in_float64
+@pytest.mark.parametrize("op", ["mean", "logsumexp", "max"])
+def test_map_reduce(backend, op):
+    """The log of a masked element is NaN, and must not reach the gradient."""
+    x, y, initial = leaves([torch.randn(4, 9), torch.rand(9), torch.randn(4, 5)], backend)
+    options = {"dim": 1, "where": x > 0, "offsets": OFFSETS.to(backend.device)}
+    options |= {} if op == "mean" else {"initial": initial}
+    found = lanefold.map_reduce(lambda x, y: x.log() * y, op, x, y, **options)
+    expected = getattr(lanefold, op)(x.abs().log() * y, **options)
+    found, expected = (r[0] if op == "max" else r for r in (found, expected))
+    compare([found], [expected], [x, y, initial])
+
+
+@on_hardware
+def test_an_ignored_nan_does_not_reach_a_gradient(backend):
+    x, y = leaves([torch.tensor([1, torch.nan, 2]), torch.tensor(3.0)], backend)
+    assert (
+        torch.autograd.grad(lanefold.map_reduce(torch.mul, "sum", x, y, ignore_nan=True), y)[0] == 3
+    )
+
+
+@on_hardware
+def test_autocast_costs_no_precision(backend):
+    xs = [x.to(backend.device).requires_grad_() for x in QUATERNIONS.draw((9,))]
+    expected = loop(QUATERNIONS, xs, 0)[1]
+    with torch.autocast(backend.device):
+        found = lanefold.scan(QUATERNIONS.combine, xs, 0, identity=QUATERNIONS.identity)
+        compare(found, expected, xs, rtol=1e-5, atol=1e-4)
+
+
+def model(a, b, power):
+    h = lanefold.scan(RECURRENCE.combine, (a, b), 1, identity=(1.0, 0.0))[1]
+    top = lanefold.reduce(
+        lambda x, y: torch.where(x > y, x, y), h, 1, identity=-torch.inf, keepdim=True
+    )
+    return lanefold.map_reduce(lambda p, q: power * (p - q) ** 2, "sum", h, top, dim=1)
+
+
+@on_hardware
+def test_torch_func_grad(backend):
+    a, b = leaves(RECURRENCE.draw((2, 9)), backend)
+    found = torch.func.grad(lambda a, b: model(a, b, 3.0).sum(), (0, 1))(a.detach(), b.detach())
+    assert_same(found, torch.autograd.grad(model(a, b, 3.0).sum(), (a, b)))
+
+
+@on_hardware
+@pytest.mark.slow
+def test_torch_compile(backend):
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, power in [(9, 3.0), (12, 3.0), (12, 0.25)]:
+        a, b = leaves(RECURRENCE.draw((2, length)), backend)
+        found, expected = compiled(a, b, power), model(a, b, power)
+        assert_same(found, expected)
+        compare([found], [expected], [a, b])
+
+
+@on_hardware
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_out(backend, strict):
+    class Model(torch.nn.Module):
+        def forward(self, a, b):
+            out = torch.empty_like(a), torch.empty_like(b)
+            lanefold.scan(RECURRENCE.combine, (a, b), 1, identity=(1.0, 0.0), out=out)
+            return out[1] + 1
+
+    xs = tuple(x.detach() for x in leaves(RECURRENCE.draw((2, 9)), backend))
+    assert_same(torch.export.export(Model(), xs, strict=strict).module()(*xs), Model()(*xs))
+
+
+@on_hardware
+def test_forward_mode_is_refused(backend):
+    a, b = (x.detach() for x in leaves(RECURRENCE.draw((2, 9)), backend))
+    with pytest.raises(NotImplementedError, match="forward AD"):
+        torch.func.jvp(lambda a: model(a, b, 3.0), (a,), (b,))

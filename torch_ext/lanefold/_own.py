@@ -1,0 +1,296 @@
+"""Scans and reductions with functions of your own."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from lanefold._calls import as_tensor, copied_into
+from lanefold._library import ops
+from lanefold._programs import tracing
+from lanefold._programs.call import Call, Operands
+from lanefold._programs.expressions import Number
+from lanefold._programs.operators import fold
+from lanefold._programs.source import TYPES
+from lanefold._types import Dims, MinMax, ValuesIndices
+
+Tensors = Tensor | Sequence[Tensor]
+Initial = Tensor | Number | Sequence[Tensor | Number]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+MOST_TENSORS = 8
+# The keywords that each built-in reduction takes.
+_REDUCTIONS = {
+    name: {argument.name for argument in getattr(ops, name).default._schema.arguments}
+    for name in ops._public_names()
+    if "state" not in getattr(ops, name).overloads()
+}
+
+
+def include_dir() -> str:
+    """The folder of ``lanefold.h``, which has the collectives for a GPU kernel of your own."""
+    return str(Path(__file__).with_name("include"))
+
+
+def _tensors(xs: Any, name: str) -> Sequence[Tensor]:
+    tensors = (xs,) if isinstance(xs, Tensor) else xs
+    if not isinstance(tensors, (tuple, list)) or not all(isinstance(x, Tensor) for x in tensors):
+        raise TypeError(f"{name} must be a tensor or a tuple of tensors")
+    if not 1 <= len(tensors) <= MOST_TENSORS:
+        raise ValueError(f"{name} has {len(tensors)} tensors, but may have 1 to {MOST_TENSORS}")
+    return tensors
+
+
+def _dtypes(tensors: Sequence[Tensor]) -> tuple[torch.dtype, ...]:
+    dtypes = tuple([x.dtype for x in tensors])
+    for dtype in dtypes:
+        if dtype not in TYPES:
+            raise NotImplementedError(f"lanefold runs no function of yours on {dtype}")
+    return dtypes
+
+
+def _each(values: Any, count: int, name: str) -> Sequence[Any]:
+    """An argument that has a value for each field."""
+    each = values if isinstance(values, (tuple, list)) else (values,)
+    if len(each) != count:
+        raise ValueError(f"{name} needs {count} values, one for each field, but has {len(each)}")
+    return each
+
+
+def _dims(dim: Dims | None) -> Sequence[int] | None:
+    return dim if dim is None or isinstance(dim, (tuple, list)) else [dim]  # type: ignore[list-item]
+
+
+def _trace(
+    fn: Callable[..., Any], inputs: tuple[torch.dtype, ...], operands: int | None = None
+) -> tuple[Any, tuple[torch.dtype, ...], list[Number], bool]:
+    """The function, the dtypes of its results, its numbers, and whether it returns a tuple."""
+    if torch.compiler.is_dynamo_compiling():
+        from lanefold._programs import under_compile
+
+        text, dtypes, several = under_compile.trace(fn, inputs, operands)
+        return text, dtypes, [], several
+    function, numbers, several = tracing.trace(fn, inputs, operands)
+    return function, function.dtypes, numbers, several
+
+
+def _trace_combine(
+    combine: Callable[..., Any], fields: tuple[torch.dtype, ...], several: bool, identity: Any
+) -> tuple[Any, list[Number], Sequence[Number]]:
+    function, dtypes, numbers, _ = _trace(
+        combine, fields + fields, len(fields) if several else None
+    )
+    if len(dtypes) != len(fields):
+        raise ValueError(
+            f"combine returns {len(dtypes)} results, but its operands have {len(fields)}"
+        )
+    if dtypes != fields:
+        raise TypeError(f"combine returns {dtypes} for operands of {fields}; cast with .to(dtype)")
+    identity = _each(identity, len(fields), "identity")
+    for value in identity:
+        if not isinstance(value, (int, float)):
+            raise TypeError(
+                f"identity must be made of Python numbers, but has a {type(value).__name__}"
+            )
+    return function, numbers, identity
+
+
+def _fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> Sequence[Tensor]:
+    if not torch.compiler.is_compiling():
+        return fold(call, operands, outs)
+    if torch.compiler.is_dynamo_compiling():
+        results: Sequence[Tensor] = ops._traced(
+            *(call.op, call.combine, call.map, call.identity, call.dim, call.keepdim),
+            *(operands.inputs, operands.initial, operands.flags, operands.offsets),
+            **call.options,
+        )
+    else:
+        results = fold(call, operands)
+    return (
+        results
+        if outs is None
+        else [*copied_into(outs, results[: len(outs)]), *results[len(outs) :]]
+    )
+
+
+def _compilable(function: _Function) -> _Function:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        from lanefold._programs import under_compile
+
+        try:
+            return function(*args, **kwargs)
+        except under_compile.Untraceable:
+            pass
+        return under_compile.eagerly(function, *args, **kwargs)
+
+    return cast(_Function, call)
+
+
+def _initial(initial: Initial | None, count: int) -> Sequence[Tensor]:
+    return () if initial is None else [as_tensor(x) for x in _each(initial, count, "initial")]
+
+
+@_compilable
+def scan(
+    combine: Callable[[Any, Any], Any],
+    xs: Tensors,
+    dim: int | None = None,
+    *,
+    identity: Number | Sequence[Number],
+    reverse: bool = False,
+    exclusive: bool = False,
+    include_initial: bool = False,
+    initial: Initial | None = None,
+    reset: Tensor | None = None,
+    offsets: Tensor | None = None,
+    return_state: bool = False,
+    out: Tensors | None = None,
+) -> Any:
+    """Running results of an associative `combine` along `dim`, shaped as `xs` is.
+
+    `xs` is a tensor, or a tuple of up to 8 that broadcast together. `combine` takes two such
+    operands, the earlier one first, and is made of elementwise torch operations. The other keywords
+    are those of `ScanOptions`. With `return_state`, this returns ``(results, state)``.
+    """
+    inputs, several = _tensors(xs, "xs"), not isinstance(xs, Tensor)
+    function, numbers, identity = _trace_combine(combine, _dtypes(inputs), several, identity)
+    if isinstance(dim, (tuple, list)):
+        raise TypeError(f"a scan takes one dim, but dim is {dim}")
+    options = {}
+    if reverse or exclusive or include_initial or return_state:
+        options = {
+            "reverse": reverse,
+            "exclusive": exclusive,
+            "include_initial": include_initial,
+            "return_state": return_state,
+        }
+    count = len(inputs)
+    results = _fold(
+        Call(
+            "scan",
+            function,
+            None,
+            numbers,
+            identity,
+            None if dim is None else [dim],
+            False,
+            options,
+        ),
+        Operands(inputs, _initial(initial, count), reset, offsets),
+        None if out is None else _tensors(out, "out"),
+    )
+    if not several:
+        return tuple(results) if return_state else results[0]
+    return (tuple(results[:count]), tuple(results[count:])) if return_state else tuple(results)
+
+
+@_compilable
+def reduce(
+    combine: Callable[[Any, Any], Any],
+    xs: Tensors,
+    dim: Dims | None = None,
+    *,
+    identity: Number | Sequence[Number],
+    keepdim: bool = False,
+    map: Callable[..., Any] | None = None,
+    initial: Initial | None = None,
+    where: Tensor | None = None,
+    ignore_nan: bool = False,
+    offsets: Tensor | None = None,
+    out: Tensors | None = None,
+) -> Any:
+    """The fold of an associative `combine` over `dim`, in row-major order. See `scan`.
+
+    With `map`, what is folded is ``map(*xs)``, which is never stored and may be a tuple. The other
+    keywords are those of `SeededSelection`.
+    """
+    inputs, several = _tensors(xs, "xs"), not isinstance(xs, Tensor)
+    fields, mapping = _dtypes(inputs), None
+    map_numbers: list[Number] = []
+    if map is not None:
+        mapping, fields, map_numbers, several = _trace(map, fields)
+        if len(fields) > MOST_TENSORS:
+            raise ValueError(
+                f"map returns {len(fields)} results, but may return {MOST_TENSORS} at most"
+            )
+    function, numbers, identity = _trace_combine(combine, fields, several, identity)
+    if where is not None:
+        if (kind := getattr(where, "dtype", type(where))) != torch.bool:
+            raise TypeError(f"where must be a tensor of bool, but is {kind}")
+        inputs = [*inputs, where.expand(torch.broadcast_tensors(*inputs)[0].shape)]
+    options = {"ignore_nan": True} if ignore_nan else {}
+    results = _fold(
+        Call(
+            "reduce",
+            function,
+            mapping,
+            numbers + map_numbers,
+            identity,
+            _dims(dim),
+            keepdim,
+            options,
+        ),
+        Operands(inputs, _initial(initial, len(fields)), None, offsets),
+        None if out is None else _tensors(out, "out"),
+    )
+    return tuple(results) if several else results[0]
+
+
+@_compilable
+def map_reduce(
+    fn: Callable[..., Any],
+    op: str,
+    *xs: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    initial: Tensor | Number | None = None,
+    where: Tensor | None = None,
+    offsets: Tensor | None = None,
+    out: Tensors | None = None,
+    **options: Any,
+) -> Any:
+    """The built-in reduction `op` of ``fn(*xs)``, which is never stored.
+
+    `xs` are up to 8 tensors that broadcast together, and `fn` is made of elementwise torch
+    operations. Further keywords are those of ``lanefold.<op>``, such as `dtype` and `ord`.
+    """
+    if op not in _REDUCTIONS:
+        raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)}, but is {op!r}")
+    for name in options if initial is None else [*options, "initial"]:
+        if name not in _REDUCTIONS[op]:
+            raise TypeError(f"{op} takes no keyword {name!r}")
+    function, dtypes, numbers, _ = _trace(fn, _dtypes(_tensors(xs, "xs")))
+    if len(dtypes) != 1:
+        raise ValueError(f"fn returns {len(dtypes)} results, but {op} takes one")
+
+    outs = None if out is None else _tensors(out, "out")
+    options = {name: value for name, value in options.items() if value is not None}
+    if "unbiased" in options:
+        if "correction" in options:
+            raise TypeError("give either unbiased or correction, not both")
+        options["correction"] = float(options.pop("unbiased"))
+    if outs is not None and "dtype" in _REDUCTIONS[op] and op != "vector_norm":
+        options.setdefault("dtype", outs[0].dtype)
+    if op in ("max", "min"):
+        op = f"a{op}" if dim is None else f"{op}.dim"
+    results = _fold(
+        Call(op, None, function, numbers, (), _dims(dim), keepdim, options),
+        Operands(xs, _initial(initial, 1), where, offsets),
+        outs,
+    )
+    if len(results) == 1:
+        return results[0]
+    return (
+        MinMax(*results)
+        if op == "aminmax"
+        else ValuesIndices(*results)
+        if "." in op
+        else tuple(results)
+    )

@@ -1,0 +1,85 @@
+"""One call of `scan`, `reduce` or `map_reduce`, from its traced functions to the kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanefold._library import ops
+from lanefold._programs.expressions import Function, Number
+from lanefold._programs.identity import check_identity
+from lanefold._programs.source import Program, map_program, monoid_program
+
+_programs: dict[object, Program] = {}
+_run, _run_into = ops._run.default, ops._run.out
+
+
+@dataclass(slots=True)
+class Operands:
+    """With a monoid of the user's, a mask of the elements to keep may follow the other inputs."""
+
+    inputs: Sequence[Tensor]
+    initial: Sequence[Tensor] = ()
+    flags: Tensor | None = None  # a scan's `reset`, or a built-in reduction's `where`
+    offsets: Tensor | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    op: str  # "scan", "reduce", or a built-in reduction such as "sum" or "max.dim"
+    combine: Function | None
+    map: Function | None
+    numbers: Sequence[Number]  # those of `combine`, then those of `map`
+    identity: Sequence[Number]
+    dim: Sequence[int] | None
+    keepdim: bool
+    options: dict[str, Any]  # keywords of torch.ops.lanefold._run
+
+    def is_masked(self, operands: Operands) -> bool:
+        assert self.combine is not None
+        return len(operands.inputs) > len(self.map.inputs if self.map else self.combine.dtypes)
+
+    def _program(self, operands: Operands, ignore_nan: bool) -> Program:
+        for_nan = int(self.op in ("prod", "all")) if ignore_nan else None
+        key = self.combine, self.map, repr(self.identity), len(operands.inputs), ignore_nan, for_nan
+        if (program := _programs.get(key)) is None:
+            if combine := self.combine:
+                check_identity(combine, self.identity, self.numbers, self.map is not None)
+                program = monoid_program(
+                    combine, self.map, self.identity, self.is_masked(operands), ignore_nan
+                )
+            else:
+                assert self.map is not None
+                program = map_program(self.map, for_nan)
+            _programs[key] = program
+        return program
+
+    def run(self, operands: Operands, outs: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """The results, and after them any states. It has no gradient."""
+        options, drops_nan = self.options, False
+        if options.get("ignore_nan"):
+            # A cast to an integer would hide NaN from a built-in monoid, so the program sees to it.
+            dtype = torch.bool if self.op in ("any", "all") else options.get("dtype")
+            drops_nan = self.combine is not None or not (dtype is None or dtype.is_floating_point)
+            options = {**options, "ignore_nan": not drops_nan}
+        program = self._program(operands, drops_nan)
+        args = (
+            self.op,
+            program.source,
+            operands.inputs,
+            [self.numbers[k] for k in program.numbers],
+            self.dim,
+            self.keepdim,
+            operands.initial,
+            operands.flags,
+            operands.offsets,
+            self.identity,
+        )
+        if outs is None:
+            results: list[Tensor] = _run(*args, **options)
+            return results
+        states = _run_into(*args, **options, out=outs)
+        torch.autograd.graph.increment_version(outs)
+        return [*outs, *states]

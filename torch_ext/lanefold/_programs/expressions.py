@@ -1,0 +1,262 @@
+"""Typed expressions over one element. Their operations are those of csrc/monoids/functions.h."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Number = bool | int | float
+
+COMPARISONS = ("lt", "le", "eq", "ne")
+_COMMUTATIVE = {
+    *("add", "mul", "maximum", "minimum", "eq", "ne", "hypot", "logaddexp", "gcd"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor"),
+}
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """What a dtype computes in."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+@dataclass(frozen=True)
+class Expr:
+    """An operation on arguments of one dtype, or a leaf: "input", "number" or "constant".
+
+    Two are equal if they differ at most in the order of operands that commute.
+    """
+
+    op: str = field(compare=False)
+    dtype: torch.dtype = field(compare=False)
+    args: tuple[Expr, ...] = field(default=(), compare=False, repr=False)
+    value: Any = field(default=None, compare=False)  # of a constant; else which input or number
+    digest: bytes = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        below = [arg.digest for arg in self.args]
+        text = repr(
+            (self.op, self.dtype, self.value, sorted(below) if self.op in _COMMUTATIVE else below)
+        )
+        object.__setattr__(self, "digest", hashlib.sha256(text.encode()).digest())
+
+    def __call__(self, op: str, *others: Expr | Number) -> Expr:
+        args = (self, *map(self.like, others))
+        return Expr(op, torch.bool if op in COMPARISONS else self.dtype, args)
+
+    def like(self, x: Expr | Number) -> Expr:
+        return x if isinstance(x, Expr) else constant(x, self.dtype)
+
+    def to(self, dtype: torch.dtype) -> Expr:
+        return self if dtype == self.dtype else Expr("to", dtype, (self,))
+
+    def __add__(self, other: Expr | Number) -> Expr:
+        return self("add", other)
+
+    def __sub__(self, other: Expr | Number) -> Expr:
+        return self("sub", other)
+
+    def __rsub__(self, other: Number) -> Expr:
+        return self.like(other) - self
+
+    def __mul__(self, other: Expr | Number) -> Expr:
+        one, other = self.like(1), self.like(other)
+        return self if other == one else other if self == one else self("mul", other)
+
+    def __truediv__(self, other: Expr | Number) -> Expr:
+        """Integers round toward zero."""
+        return self("div", other)
+
+    def __rtruediv__(self, other: Number) -> Expr:
+        return self.like(other) / self
+
+    def __neg__(self) -> Expr:
+        return self("neg")
+
+    def __lt__(self, other: Expr | Number) -> Expr:
+        return self("lt", other)
+
+    def __gt__(self, other: Expr | Number) -> Expr:
+        return self.like(other) < self
+
+    def __and__(self, other: Expr) -> Expr:
+        return self("bitwise_and", other)
+
+    def __or__(self, other: Expr) -> Expr:
+        return self("bitwise_or", other)
+
+
+def constant(value: Number, dtype: torch.dtype) -> Expr:
+    if dtype.is_floating_point:
+        return Expr("constant", dtype, value=float(value))
+    return Expr("constant", dtype, value=int(bool(value) if dtype == torch.bool else value))
+
+
+def where(condition: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
+    typed = a if isinstance(a, Expr) else b
+    assert isinstance(typed, Expr)
+    return Expr("where", typed.dtype, (condition, typed.like(a), typed.like(b)))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Each distinct expression below the roots, after its arguments."""
+    order: dict[Expr, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        waiting = [arg for arg in pending[-1].args if arg not in order]
+        if waiting:
+            pending += waiting[::-1]
+        else:
+            order[pending.pop()] = None
+    return list(order)
+
+
+def leaves(roots: Iterable[Expr], op: str) -> list[Expr]:
+    return [node for node in walk(roots) if node.op == op]
+
+
+def substitute(roots: Sequence[Expr], leaf: Callable[[Expr], Expr]) -> list[Expr]:
+    done: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        done[node] = (
+            replace(node, args=tuple(done[a] for a in node.args)) if node.args else leaf(node)
+        )
+    return [done[root] for root in roots]
+
+
+def evaluate(
+    roots: Sequence[Expr],
+    inputs: Callable[[int], Tensor],
+    numbers: Sequence[Number],
+    device: torch.device,
+) -> list[Tensor]:
+    """With torch's own operators, which can be differentiated and traced in their turn."""
+    order = walk(roots)
+    last_use = {arg: node for node in order for arg in node.args if arg not in roots}
+    done: dict[Expr, Tensor] = {}
+    for node in order:
+        args = [done[arg] for arg in node.args]
+        if node.op == "input":
+            done[node] = inputs(node.value)
+        elif not args:
+            value = numbers[node.value] if node.op == "number" else node.value
+            wide = torch.float64 if node.dtype.is_floating_point else torch.int64
+            value = torch.scalar_tensor(value, dtype=wide, device="cpu")
+            done[node] = value.to(node.dtype).to(device, non_blocking=True)
+        elif node.op == "to":
+            done[node] = args[0].to(node.dtype)
+        elif node.op in ("div", "fmod") and not node.dtype.is_floating_point:
+            quotient = torch.div(args[0], args[1] + (args[1] == 0), rounding_mode="trunc") * (
+                args[1] != 0
+            )
+            done[node] = quotient if node.op == "div" else args[0] - quotient * args[1]
+        else:
+            done[node] = getattr(torch, node.op)(*args)
+        for arg in set(node.args):
+            if last_use.get(arg) is node:
+                del done[arg]
+    return [done[root] for root in roots]
+
+
+def _sign(x: Expr) -> Expr:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def _lead(a: Expr, b: Expr) -> Expr:
+    return where(a("eq", b), 0, a - b)("sigmoid")
+
+
+def _win(loses: Expr, a: Expr, b: Expr) -> Expr:
+    return where(a("eq", b), a.like(0.5), where(loses, 0, a.like(1)))
+
+
+# From a result and its arguments to the slope in each of those. Other operations have none.
+_SLOPES: dict[str, Callable[..., tuple[Expr | Number, ...]]] = {
+    "add": lambda y, a, b: (1, 1),
+    "sub": lambda y, a, b: (1, -1),
+    "mul": lambda y, a, b: (b, a),
+    "div": lambda y, a, b: (1 / b, -y / b),
+    "fmod": lambda y, a, b: (1, ((y - a) / b)("round")),
+    "pow": lambda y, a, b: (
+        where(b("eq", 0), 0, b * a("pow", b - 1)),
+        where(a("eq", 0) & b.like(0)("le", b), 0, y * a("log")),
+    ),
+    "neg": lambda y, x: (-1,),
+    "abs": lambda y, x: (_sign(x),),
+    "copysign": lambda y, a, b: (_sign(a) * _sign(y),),
+    "maximum": lambda y, a, b: (_win(a < b, a, b), _win(b < a, a, b)),
+    "minimum": lambda y, a, b: (_win(b < a, a, b), _win(a < b, a, b)),
+    "sqrt": lambda y, x: (0.5 / y,),
+    "hypot": lambda y, a, b: (a / y, b / y),
+    "exp": lambda y, x: (y,),
+    "expm1": lambda y, x: (x("exp"),),
+    "log": lambda y, x: (1 / x,),
+    "log1p": lambda y, x: (1 / (x + 1),),
+    "logaddexp": lambda y, a, b: (_lead(a, b), _lead(b, a)),
+    "tanh": lambda y, x: (1 - y * y,),
+    "sigmoid": lambda y, x: (y * (1 - y),),
+    "sin": lambda y, x: (x("cos"),),
+    "cos": lambda y, x: (-x("sin"),),
+    "atan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+}
+
+
+def slopes(roots: Sequence[Expr], index: int) -> list[Expr | None]:
+    """The derivative of each root by one input, or None for zero.
+
+    Going forward, `where` drops the side that it does not take, and any NaN with it.
+    """
+    found: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        steps = [found.get(arg) for arg in node.args]
+        if not node.dtype.is_floating_point:
+            continue
+        if node.op == "input" and node.value == index:
+            found[node] = constant(1, widened(node.dtype))
+        elif node.op == "to" and steps[0]:
+            found[node] = steps[0].to(widened(node.dtype))
+        elif node.op == "where" and any(steps):
+            found[node] = where(node.args[0], steps[1] or 0, steps[2] or 0)
+        elif node.op in _SLOPES and any(steps):
+            pairs = zip(steps, _SLOPES[node.op](node, *node.args), strict=False)
+            if terms := [step * slope for step, slope in pairs if step]:
+                found[node] = sum(terms[1:], terms[0])
+    return [found.get(root) for root in roots]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A traced function. One that combines has its left operand's inputs, then its right's."""
+
+    inputs: tuple[torch.dtype, ...]
+    results: tuple[Expr, ...]
+    dtypes: tuple[torch.dtype, ...]  # of the results, whose expressions are never of 16 bits
+    numbers: int  # how many it is called with
+
+
+def dumps(function: Function, numbers: Sequence[Number]) -> str:
+    """A function and the numbers to call it with, as a graph of torch's can hold them."""
+    order = {node: k for k, node in enumerate(walk(function.results))}
+    nodes = [(node.op, node.dtype, [order[arg] for arg in node.args], node.value) for node in order]
+    results = [order[result] for result in function.results]
+    fields = nodes, function.inputs, results, function.dtypes, numbers
+    return json.dumps(fields, default=lambda dtype: str(dtype).removeprefix("torch."))
+
+
+@cache
+def loads(text: str) -> tuple[Function, list[Number]]:
+    nodes, inputs, results, dtypes, numbers = json.loads(text)
+    made: list[Expr] = []
+    for op, dtype, args, value in nodes:
+        # An exported program is a file, and these reach a compiler.
+        if not op.isidentifier() or not isinstance(value, Number | None):
+            raise ValueError(f"{op!r} of {value!r} is no part of a traced function")
+        made.append(Expr(op, getattr(torch, dtype), tuple(made[k] for k in args), value))
+    inputs, dtypes = (tuple(getattr(torch, name) for name in names) for names in (inputs, dtypes))
+    return Function(inputs, tuple(made[k] for k in results), dtypes, len(numbers)), numbers

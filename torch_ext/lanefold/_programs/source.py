@@ -1,0 +1,218 @@
+"""Writes traced functions as the C++ struct that csrc/monoids/program.h describes."""
+
+import math
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import torch
+
+from lanefold._programs.expressions import (
+    COMPARISONS,
+    Expr,
+    Function,
+    Number,
+    constant,
+    leaves,
+    substitute,
+    walk,
+    where,
+    widened,
+)
+
+TYPES = {
+    torch.bool: "boolean",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_LOGIC = (*COMPARISONS, "where", "maximum", "minimum")
+_COSTLY = ("exp", "expm1", "log", "log1p", "logaddexp", "tanh", "sigmoid", "pow", "div", "fmod")
+# In rough instructions. The CPU's loops have dozens of copies of a function that is inlined.
+_MOST_INLINED = 150
+# Each takes a field of the state, and a GPU's shared memory has room for only so many.
+MOST_NUMBERS = 16
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    numbers: tuple[int, ...]  # which of a call's numbers it takes
+
+
+def type_name(dtype: torch.dtype) -> str:
+    if dtype not in TYPES:
+        raise NotImplementedError(f"lanefold runs no function of yours on {dtype}")
+    return TYPES[dtype]
+
+
+def result_dtypes(source: str) -> list[torch.dtype]:
+    """Those of the fields of a program's source."""
+    dtypes = {name: dtype for dtype, name in TYPES.items()}
+    return [dtypes[name] for name in re.findall(r"Fields = Types<(.*)>", source)[0].split(", ")]
+
+
+def _word(node: Expr) -> str:
+    """See `Math::from_bits`."""
+    value = node.value
+    if node.dtype == torch.float64:
+        [value] = struct.unpack("Q", struct.pack("d", value))
+    elif node.dtype.is_floating_point:
+        overflows = abs(value) >= 2.0**128 - 2.0**103
+        [value] = struct.unpack("I", struct.pack("f", value * math.inf if overflows else value))
+    return f"i64({value % 2**64:#x}UL)"
+
+
+def _function(signature: str, results: Sequence[Expr], leaf_names: dict[Expr, str]) -> str:
+    names = dict(leaf_names)
+    lines: list[str] = []
+    for node in walk(results):
+        if node in names:
+            continue
+        args = ", ".join(names[arg] for arg in node.args)
+        if node.op == "constant":
+            value = f"Math<L, {type_name(node.dtype)}>::from_bits({_word(node)})"
+        elif node.op in _LOGIC:
+            value = f"Logic<L, {type_name(node.args[-1].dtype)}>::{node.op}({args})"
+        else:
+            value = (
+                args
+                if node.op == "detach"
+                else f"Math<L, {type_name(node.dtype)}>::{node.op}({args})"
+            )
+        names[node] = f"v{len(lines)}"
+        lines.append(f"    const auto {names[node]} = {value};\n")
+    cost = sum(30 if node.op in _COSTLY else 1 for node in walk(results))
+    kind = "LF_LONG_FN" if cost > _MOST_INLINED else "LF_FN"
+    return (
+        f"  template <class L>\n  static {kind} Values<L, Fields> {signature} {{\n{''.join(lines)}"
+        f"    return tuple_of({', '.join(names[result] for result in results)});\n  }}\n"
+    )
+
+
+def _program(
+    inputs: Sequence[torch.dtype],
+    mapped: Sequence[Expr],
+    fields: Sequence[torch.dtype],
+    results: int = 0,
+    commutes: bool = False,
+    identity: Sequence[Expr] = (),
+    combined: Sequence[Expr] = (),
+) -> Program:
+    numbers = leaves(mapped, "number")
+    names = {leaf: f"at<{leaf.value}>(x)" for leaf in leaves(mapped, "input")}
+    names |= {leaf: f"at<{k}>(n)" for k, leaf in enumerate(numbers)}
+    functions = _function("map(Values<L, Inputs> x, Values<L, Numbers> n)", mapped, names)
+    if combined:
+        names = {
+            leaf: f"at<{leaf.value % len(fields)}>({'ab'[leaf.value // len(fields)]})"
+            for leaf in leaves(combined, "input")
+        }
+        functions += _function("identity()", identity, {})
+        functions += _function("combine(Values<L, Fields> a, Values<L, Fields> b)", combined, names)
+    dtypes = {*inputs, *(node.dtype for node in walk([*mapped, *combined]))}
+    lists = {"Inputs": inputs, "Numbers": [leaf.dtype for leaf in numbers], "Fields": fields}
+    source = (
+        "struct UserProgram {\n"
+        + "".join(
+            f"  using {name} = Types<{', '.join(map(type_name, of))}>;\n"
+            for name, of in lists.items()
+        )
+        + f"  LF_CONST int kResults = {results};\n"
+        + f"  LF_CONST bool kCommutes = {str(commutes).lower()};\n"
+        + f"  LF_CONST bool kWide = {str(any(dtype.itemsize == 8 for dtype in dtypes)).lower()};\n"
+        + f"{functions}}};\n"
+    )
+    return Program(source, tuple(leaf.value for leaf in numbers))
+
+
+def rounded(function: Function) -> list[Expr]:
+    """A map's results, as the tensors that it stands for would hold them."""
+    return [
+        r.to(dtype).to(widened(dtype))
+        for r, dtype in zip(function.results, function.dtypes, strict=True)
+    ]
+
+
+def map_program(function: Function, for_nan: Number | None) -> Program:
+    [value] = rounded(function)
+    if for_nan is not None:
+        value = where(value("eq", value), value, for_nan)
+    return _program(function.inputs, [value], function.dtypes)
+
+
+def commutes(combine: Function) -> bool:
+    count = len(combine.results)
+
+    def swap(leaf: Expr) -> Expr:
+        return (
+            replace(leaf, value=(leaf.value + count) % (2 * count)) if leaf.op == "input" else leaf
+        )
+
+    return substitute(combine.results, swap) == list(combine.results)
+
+
+def monoid_program(
+    combine: Function,
+    map: Function | None,
+    identity: Sequence[Number],
+    masked: bool,
+    ignore_nan: bool,
+) -> Program:
+    """The numbers of `map` follow those of `combine`, and a mask follows the other inputs.
+
+    The state has two kinds of field besides the user's. Captured numbers come with each element, as
+    `combine` has no other argument. The last says whether the state holds any element at all. So
+    the identity never meets the user's function, where it might divide 0 by 0.
+    """
+    count = len(combine.results)
+    inputs = [*(map.inputs if map else combine.dtypes), *[torch.bool] * masked]
+    values = [Expr("input", widened(dtype), value=k) for k, dtype in enumerate(combine.dtypes)]
+    if map:
+        values = substitute(
+            rounded(map),
+            lambda x: replace(x, value=x.value + combine.numbers) if x.op == "number" else x,
+        )
+    tests = [Expr("input", torch.bool, value=len(inputs) - 1)] * masked
+    tests += [x("eq", x) for x in values if ignore_nan and x.dtype.is_floating_point]
+    empty = [constant(x, widened(dtype)) for x, dtype in zip(identity, combine.dtypes, strict=True)]
+    kept = constant(True, torch.bool)
+    if tests:
+        kept = reduce(Expr.__and__, tests)
+        values = [where(kept, x, otherwise) for x, otherwise in zip(values, empty, strict=True)]
+
+    numbers = leaves(combine.results, "number")
+    if len(numbers) > MOST_NUMBERS:
+        raise ValueError(
+            f"combine uses {len(numbers)} captured numbers, but may use {MOST_NUMBERS} at most"
+        )
+    fields = [*combine.dtypes, *(number.dtype for number in numbers), torch.bool]
+    a, b = (
+        [Expr("input", widened(dtype), value=start + k) for k, dtype in enumerate(fields)]
+        for start in (0, len(fields))
+    )
+
+    def field_for(leaf: Expr) -> Expr:
+        if leaf.op == "number":
+            return b[count + numbers.index(leaf)]
+        return [*a[:count], *b][leaf.value] if leaf.op == "input" else leaf
+
+    both = [*substitute(combine.results, field_for), *b[count:-1]]
+    combined = [where(b[-1], where(a[-1], x, b[k]), a[k]) for k, x in enumerate(both)]
+    return _program(
+        inputs,
+        [*values, *numbers, kept],
+        fields,
+        count,
+        commutes(combine),
+        [*empty, *(number.like(0) for number in numbers), kept.like(False)],
+        [*combined, a[-1] | b[-1]],
+    )

@@ -1,0 +1,1 @@
+"""Folds along a dim that is sharded across ranks: each folds its shard, and they swap states."""

@@ -1,0 +1,236 @@
+"""Sharded scans. Each rank finds the state of its shard, and then scans on from those before it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanefold._calls import as_tensor
+from lanefold._library import ops
+from lanefold._sharding.exchange import Ranks, describe, gather_for_scan
+from lanefold._sharding.states import (
+    accumulator,
+    cast,
+    counted,
+    scaled,
+    split_product,
+    widest,
+    with_slopes,
+)
+from lanefold._types import ValuesIndices
+
+_Initial = Tensor | complex | None
+
+
+class _Scan:
+    """A subclass finds this shard's `states`, and can `finish` from those of earlier ranks."""
+
+    def __init__(
+        self,
+        name: str,
+        x: Tensor,
+        dim: int,
+        reverse: bool,
+        exclusive: bool,
+        initial: _Initial,
+        reset: Tensor | None,
+        **own: Any,
+    ) -> None:
+        self.op, self.name, self.x, self.dim, self.own = getattr(ops, name), name, x, dim, own
+        self.reverse, self.exclusive, self.reset = reverse, exclusive, reset
+        self.initial = None if initial is None else as_tensor(initial)
+        self.path = {"dim": dim, "reverse": reverse, "reset": reset}
+
+    def opening(self, *operands: Tensor, **keywords: Any) -> Tensor:
+        """The initial value or the identity, as a state for each line: that of no elements."""
+        empty = [
+            x.detach().expand(self.x.shape).narrow(self.dim, 0, 0) if x.dim() > 0 else x.detach()
+            for x in operands
+        ]
+        state: Tensor = self.op.state(
+            *empty, self.dim, self.initial, return_state=True, **keywords
+        )[-1]
+        return state
+
+    def states(self) -> Sequence[Tensor]:
+        """`opening` first."""
+        raise NotImplementedError
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
+        raise NotImplementedError
+
+    def run(self, ranks: Ranks) -> Any:
+        def local() -> Sequence[Tensor]:
+            if self.x.dim() == 0:
+                raise ValueError(f"{self.name}(): a 0-d tensor has no dim to shard")
+            states = self.states()
+            return (
+                states
+                if self.reset is None
+                else [*states, ops.any(self.reset.expand(self.x.shape), self.dim)]
+            )
+
+        options = {"initial": self.initial, "reset": self.reset, **self.own}
+        call = describe(
+            self.name, self.x, [self.dim], reverse=self.reverse, exclusive=self.exclusive, **options
+        )
+        states = ranks.agreed(call, self.x.device, local)
+        opening, *self.gathered = gather_for_scan(ranks, *states)
+        self.rank = ranks.rank
+        earlier = [self.earlier(x) for x in self.gathered]
+        return self.finish(opening, None if self.reset is None else earlier.pop(), *earlier)
+
+    def earlier(self, stacked: Tensor) -> Tensor:
+        """The entries of the ranks that come first, in the direction of travel."""
+        return stacked[self.rank + 1 :].flip(0) if self.reverse else stacked[: self.rank]
+
+    def seeded(self, op: Any, *operands: Tensor, initial: Tensor, **keywords: Any) -> Any:
+        return op(*operands, initial=initial, exclusive=self.exclusive, **self.path, **keywords)
+
+
+class _Sum(_Scan):
+    """Each carry is exactly the last result before it, so a sum cannot step down at a border."""
+
+    def states(self) -> Sequence[Tensor]:
+        x, self.dtype = cast("cumsum", self.x, self.own.get("dtype"))
+        wide = accumulator(self.dtype)
+        self.local, total = self.op.state(
+            x, exclusive=self.exclusive, dtype=wide, return_state=True, **self.path
+        )
+        zero = torch.full_like(total, -0.0, dtype=wide)
+        if x.shape[self.dim] == 0:
+            total = -total  # as adding +0 would change -0
+        return zero if self.initial is None else self.opening(x, dtype=wide).to(wide), total.to(
+            wide
+        )
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
+        carry = opening
+        for k, total in enumerate(states[0]):
+            carry = (
+                carry + total if headed is None else torch.where(headed[k], total, carry + total)
+            )
+        carry = carry.unsqueeze(self.dim)
+        if self.reset is not None:
+            reset = self.reset.expand(self.x.shape)
+            carry = carry.masked_fill(
+                ops.cummax.values(reset, self.dim, reverse=self.reverse, indices=False), -0.0
+            )
+        result: Tensor = self.local.add_(carry).to(self.dtype)
+        return result
+
+
+class _LogSum(_Scan):
+    def states(self) -> Sequence[Tensor]:
+        return self.opening(self.x), self.op.state(self.x, return_state=True, **self.path)[-1]
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
+        carry = self.op.state(states[0], 0, opening, headed, return_state=True)[-1]
+        return self.seeded(self.op.default, self.x, initial=carry)
+
+
+class _Extreme(_Scan):
+    def states(self) -> Sequence[Tensor]:
+        if not self.own.get("indices", True):
+            return self.opening(self.x), self.op.values_state(
+                self.x, indices=False, return_state=True, **self.path
+            )[-1]
+        _, indices, extreme = self.op.state(self.x, return_state=True, **self.path)
+        length = self.x.shape[self.dim]
+        # An empty shard wins only if all before it is the identity. Then the last of that is meant.
+        last = (
+            indices.select(self.dim, 0 if self.reverse else -1)
+            if length
+            else torch.full_like(extreme, self.reverse - 1, dtype=torch.int64)
+        )
+        return self.opening(self.x), extreme, last, counted(length, self.x)
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
+        _, winners, carry = self.op.state(states[0], 0, opening, headed, return_state=True)
+        if len(states) == 1:
+            return self.seeded(self.op.values, self.x, initial=carry, indices=False)
+        values, indices = self.seeded(self.op.default, self.x, initial=carry)
+        starts, total = ops.cumsum.state(self.gathered[2], 0, exclusive=True, return_state=True)
+        place = counted(-1, indices).expand(carry.shape)
+        if len(winners) > 0:
+            places = states[1] + self.earlier(starts).view(-1, *[1] * carry.dim())
+            place = places.gather(0, winners[-1:].clamp_min(0))[0].masked_fill(winners[-1] < 0, -1)
+            place = place.masked_fill(place == total, -1)
+        place = place.unsqueeze(self.dim)
+        if self.reset is not None:  # an exclusive scan shows the identity at a head
+            place = place.masked_fill(self.reset, -1)
+        return ValuesIndices(values, torch.where(indices < 0, place, indices + starts[self.rank]))
+
+
+class _Affine(_Scan):
+    """A recurrence, or a product, which is one with nothing added until a reset."""
+
+    def states(self) -> Sequence[Tensor]:
+        if self.name == "cumprod":
+            gain, dtype = cast("cumprod", self.x, self.own.get("dtype"))
+            self.operands, self.keywords = [gain], {"dtype": dtype}
+        else:
+            self.operands, self.keywords = [self.own["a"], self.x], {}
+        opening = self.opening(*self.operands, **self.keywords)
+        self.exact = not (opening.is_floating_point() or opening.is_complex())
+        states = [opening]
+        if self.adds or self.exact:
+            states.append(
+                self.op.state(*self.operands, return_state=True, **self.path, **self.keywords)[-1]
+            )
+        if not self.exact:
+            gain = self.operands[0].to(
+                self.x.device, opening.dtype if self.operands[0].dim() == 0 else None
+            )
+            dtype = accumulator(self.keywords.get("dtype", gain.dtype))
+            states += split_product(gain.expand(self.x.shape), [self.dim], dtype)
+        return states
+
+    @property
+    def adds(self) -> bool:
+        return self.name != "cumprod" or self.reset is not None
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
+        if self.exact:
+            carry = self.op.state(states[0], 0, opening, headed, return_state=True)[-1]
+            return self.seeded(self.op.default, *self.operands, initial=carry, **self.keywords)
+        totals, (fractions, exponents, *products) = states[0], states[1:] if self.adds else states
+        carry, wide = opening, widest(opening)
+        for k, (fraction, exponent) in enumerate(zip(fractions.to(wide), exponents, strict=True)):
+            start, shift = ops._split_prod(carry.detach()[None], [0], dtype=wide)
+            value = scaled(fraction * start, exponent.real + shift.real).to(carry.dtype)
+            slopes = [
+                (carry, scaled(fraction, exponent)),
+                *((product[k], carry) for product in products),
+            ]
+            carry = with_slopes(value, *slopes)
+            carry = carry if self.name == "cumprod" else carry + totals[k]
+            carry = carry if headed is None else torch.where(headed[k], totals[k], carry)
+        return self.seeded(self.op.default, *self.operands, initial=carry, **self.keywords)
+
+
+_SCANS = {
+    "cumsum": _Sum,
+    "logcumsumexp": _LogSum,
+    "cummax": _Extreme,
+    "cummin": _Extreme,
+    "cumprod": _Affine,
+    "linear_recurrence": _Affine,
+}
+
+
+def scan(
+    name: str,
+    ranks: Ranks,
+    x: Tensor,
+    dim: int,
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+    initial: _Initial = None,
+    reset: Tensor | None = None,
+    **own: Any,
+) -> Any:
+    """This rank's shard of the result. `own` has the operator's `dtype`, `indices` or `a`."""
+    return _SCANS[name](name, x, dim, reverse, exclusive, initial, reset, **own).run(ranks)
