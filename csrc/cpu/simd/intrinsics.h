@@ -96,11 +96,14 @@ LF_FN auto to_register(V x) {
 // GCC 12 crashes on a masked widening of 8 bytes that it has folded into their load.
 template <class V>
 LF_FN auto in_register(V x) {
-  auto bits = to_register(x);
 #ifdef __AVX512F__
-  if constexpr (sizeof(V) < 16) asm("" : "+v"(bits));
+  if constexpr (sizeof(V) < 16) {
+    auto bits = to_register(x);
+    asm("" : "+v"(bits));
+    return bits;
+  }
 #endif
-  return bits;
+  return to_register(x);
 }
 
 template <class V, class R>
