@@ -175,6 +175,39 @@ def test_hard_cases():
     on_ranks(3, hard_cases)
 
 
+def extreme_values():
+    def rows(*values):
+        return torch.cartesian_prod(*[torch.tensor(values, dtype=torch.float64)] * 4)
+
+    x = rows(0, 1.5, -2, math.inf, -math.inf, math.nan)
+    for lengths in ([2, 0, 2], [1, 2, 1]):
+        for op in ("cumsum", "cummax", "logcumsumexp", *REDUCTIONS):
+            check(op, lengths, [x])
+        check("logsumexp", lengths, [x], options={"initial": 0.0})
+        for order in (0, 1, 3, math.inf):
+            check("vector_norm", lengths, [x], options={"ord": order})
+        check(
+            "vector_norm",
+            lengths,
+            [x[:216].flip(1).abs().nan_to_num(1, math.inf) + 1],
+            options={"ord": -1.5},
+        )
+        check("var", lengths, [rows(0, 1.5, 1e200)[1:-1]])
+
+    # The product of one shard overflows, and neither a result nor a gradient does.
+    x = torch.tensor([[1e-300, 1e200, 1e200, 1e-200]], dtype=torch.float64)
+    for op, operands in {"cumprod": [x], "linear_recurrence": [x, x * (x < 1e-250)]}.items():
+        check(op, [1, 0, 3], operands)
+    check("prod", [1, 2, 1], [x.new_tensor([[0, 1e200, 1e200, 0]])])
+    # The first shard starts from 0, whatever the product of its gains is.
+    gains = x.new_tensor([[0, math.inf, 1.5, 1.5]])
+    check("linear_recurrence", [2, 0, 2], [gains, torch.ones_like(x)])
+
+
+def test_extreme_values_spoil_no_more_than_in_one_process():
+    on_ranks(3, extreme_values)
+
+
 def traffic(op, length):
     x = torch.rand(5, length, requires_grad=True)
     with (
@@ -227,8 +260,10 @@ def disagreements():
     with pytest.raises(TypeError, match="dim must name the sharded dim"):
         lanefold.distributed.cumsum(x, None)
     leaf = x.clone().requires_grad_()
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        torch.autograd.grad(lanefold.distributed.prod(leaf, 0).sum(), leaf, create_graph=True)
+    for op in ("prod", "cumprod", "var"):
+        result = getattr(lanefold.distributed, op)(leaf, 0).sum()
+        with pytest.raises(NotImplementedError, match="create_graph"):
+            torch.autograd.grad(result, leaf, create_graph=True)
     with pytest.raises(IndexError, match="out of range"):
         lanefold.distributed.cumsum(x, 2)
     with pytest.raises(TypeError, match="takes no keyword 'offsets'"):

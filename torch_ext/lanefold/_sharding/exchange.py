@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lanefold._library import ops
+from lanefold._sharding.states import refuse_second_derivative
 
 T = TypeVar("T")
 
@@ -133,8 +134,7 @@ class _Gather(torch.autograd.Function):
     def backward(
         ctx: Any, of_initial: Tensor | None, *gradients: Tensor
     ) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("a fold along a sharded dim does not take create_graph=True")
+        refuse_second_derivative()
         wanted = ctx.needs_input_grad[1:]
         if of_initial is None:
             found = [

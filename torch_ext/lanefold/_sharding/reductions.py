@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from lanefold._sharding.states import (
     counted,
     needs_gradient,
     scaled,
-    split_product,
     widest,
     with_slopes,
 )
@@ -33,6 +33,7 @@ class _Shard:
     x: Tensor
     dims: list[int]  # rising
     sharded: int
+    rank: int
     starts: Sequence[int] | None  # of the shard in each folded dim, if they are known
     initial: Tensor | None
     selection: dict[str, Any]
@@ -86,18 +87,25 @@ def _product(s: _Shard) -> Plan:
             ops.prod(parts, 0, initial=s.initial, dtype=dtype)
         ]
 
-    def merge(fractions: Tensor, exponents: Tensor, *products: Tensor) -> Sequence[Tensor]:
+    def merge(fractions: Tensor, exponents: Tensor) -> Sequence[Tensor]:
         factors = s.after_initial(fractions).detach()
-        fraction, exponent = ops._split_prod(factors, [0], dtype=widest(factors))
-        result = scaled(
-            fraction, exponent.real + ops.sum(exponents.real, 0, dtype=exponent.real.dtype)
-        )
-        plain = ops.prod(
-            products[0] if products else scaled(fractions, exponents), 0, initial=s.initial
-        )
-        return [with_slopes(result.to(plain.dtype), (plain, torch.ones_like(plain))).to(dtype)]
+        exponents = s.after_initial(exponents, exponents.new_zeros(())).real
+        places = torch.arange(len(factors), device=x.device).view(-1, *[1] * (factors.dim() - 1))
 
-    return split_product(x, s.dims, accumulator(dtype), **s.selection), merge
+        def all_but(place: int) -> Tensor:
+            kept = places != place
+            fraction, exponent = ops._split_prod(factors, [0], dtype=widest(factors), where=kept)
+            return scaled(fraction, exponent.real + ops.sum(exponents, 0, where=kept))
+
+        result, slopes = all_but(-1), []
+        if needs_gradient(x):
+            local = s.fold(ops.prod, x, dtype=accumulator(dtype))
+            slopes.append((local, all_but(s.rank + (s.initial is not None))))
+        if s.initial is not None and needs_gradient(s.initial):
+            slopes.append((s.initial.to(result).expand(result.shape), all_but(0)))
+        return [with_slopes(result, *slopes).to(dtype)]
+
+    return s.fold(ops._split_prod, x.detach(), dtype=accumulator(dtype)), merge
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
@@ -187,9 +195,12 @@ def _moments(s: _Shard) -> Plan:
         gaps = (means - pivot).where(counts > 0, 0)
         offset = (gaps * (counts / count.clamp_min(1))).sum(0)
         terms = torch.stack([spreads, gaps - offset]) * counts.sqrt()
-        unit = terms.detach().abs().amax((0, 1)).clamp_min(torch.finfo(terms.dtype).tiny)
-        freedom = (count - correction).clamp_min(0).where(count > 0, 0)
-        std = ops.vector_norm(terms / unit, 2, [0, 1]) * unit / freedom.sqrt()
+        sizes = terms.detach()
+        unit = sizes.abs().amax((0, 1)).clamp_min(torch.finfo(sizes.dtype).tiny)
+        norm = ops.vector_norm(sizes / unit, 2, [0, 1]) * unit
+        if needs_gradient(terms):
+            norm = with_slopes(norm, (terms, (sizes / norm).where(norm != 0, 0)))
+        std = norm / (count - correction).clamp_min(0).where(count > 0, 0).sqrt()
         results = (
             std if s.name.startswith("std") else std * std,
             (pivot[0] + offset).where(count > 0, math.nan),
@@ -202,10 +213,21 @@ def _moments(s: _Shard) -> Plan:
     ], merge
 
 
+def _nested(parts: Tensor, fold: Callable[[Tensor], Tensor]) -> Tensor:
+    """Folds log-sums or norms. An infinite one is the result, and has a slope of 1, not NaN."""
+    if not needs_gradient(parts):
+        return fold(parts)
+    decides = (parts == math.inf) & (fold(parts.detach()) == math.inf)
+    result = fold(torch.where(decides, parts.detach(), parts))
+    return with_slopes(result, (result, torch.ones_like(result)), (parts, decides))
+
+
 def _log_sum(s: _Shard) -> Plan:
     dtype = ops.logsumexp(s.x.new_empty(0), [0]).dtype
     local = s.fold(ops.logsumexp, s.x.to(accumulator(dtype)))
-    return [local], lambda parts: [ops.logsumexp(parts, [0], initial=s.initial).to(dtype)]
+    return [local], lambda parts: [
+        _nested(parts, partial(ops.logsumexp, dim=[0], initial=s.initial)).to(dtype)
+    ]
 
 
 def _truth(s: _Shard) -> Plan:
@@ -216,9 +238,16 @@ def _truth(s: _Shard) -> Plan:
 def _norm(s: _Shard) -> Plan:
     order, given = s.own.get("ord", 2), s.own.get("dtype")
     dtype = ops.vector_norm(s.x.new_empty(1), dtype=given).dtype
-    local = s.fold(ops.vector_norm, s.x, order, dtype=accumulator(given or s.x.dtype))
+    x = s.x
+    if -math.inf < order < 0 and needs_gradient(x):  # an infinity adds nothing, even on its own
+        x = torch.where(x.isinf(), x.detach(), x)
+    local = s.fold(ops.vector_norm, x, order, dtype=accumulator(given or x.dtype))
+    if order in (0, 1):
+        return [local], lambda norms: [ops.sum(norms, 0).to(dtype)]
     if not math.isinf(order):
-        return [local], lambda norms: [ops.vector_norm(norms, order or 1, [0]).to(dtype)]
+        return [local], lambda norms: [
+            _nested(norms, partial(ops.vector_norm, ord=order, dim=[0])).to(dtype)
+        ]
     sizes = s.x.to(accumulator(given or s.x.dtype)).abs() if needs_gradient(s.x) else s.x
     states, merge = _extreme(s, ops.amax if order > 0 else ops.amin, sizes, local)
     return states, lambda *gathered: [merge(*gathered)[0].to(dtype)]
@@ -275,6 +304,7 @@ def reduce(
                 x,
                 dims,
                 given[0] % x.dim(),
+                ranks.rank,
                 located,
                 first,
                 selection,

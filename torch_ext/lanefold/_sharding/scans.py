@@ -1,6 +1,7 @@
 """Sharded scans. Each rank finds the state of its shard, and then scans on from those before it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,15 +9,16 @@ from torch import Tensor
 
 from lanefold._calls import as_tensor
 from lanefold._library import ops
-from lanefold._sharding.exchange import Ranks, describe, gather_for_scan
+from lanefold._sharding.exchange import (
+    Ranks,
+    describe,
+    gather_for_scan,
+)
+from lanefold._sharding.relay import Relay, over_shard, times_gains
 from lanefold._sharding.states import (
     accumulator,
     cast,
     counted,
-    scaled,
-    split_product,
-    widest,
-    with_slopes,
 )
 from lanefold._types import ValuesIndices
 
@@ -77,13 +79,17 @@ class _Scan:
         )
         states = ranks.agreed(call, self.x.device, local)
         opening, *self.gathered = gather_for_scan(ranks, *states)
-        self.rank = ranks.rank
+        self.ranks, self.rank = ranks, ranks.rank
         earlier = [self.earlier(x) for x in self.gathered]
         return self.finish(opening, None if self.reset is None else earlier.pop(), *earlier)
 
     def earlier(self, stacked: Tensor) -> Tensor:
         """The entries of the ranks that come first, in the direction of travel."""
         return stacked[self.rank + 1 :].flip(0) if self.reverse else stacked[: self.rank]
+
+    def over_ranks(self, opening: Tensor, headed: Tensor | None, totals: Tensor) -> Any:
+        """The same scan of the earlier ranks' totals, with its state last."""
+        return self.op.state(totals, 0, opening, headed, return_state=True)
 
     def seeded(self, op: Any, *operands: Tensor, initial: Tensor, **keywords: Any) -> Any:
         return op(*operands, initial=initial, exclusive=self.exclusive, **self.path, **keywords)
@@ -126,7 +132,7 @@ class _LogSum(_Scan):
         return self.opening(self.x), self.op.state(self.x, return_state=True, **self.path)[-1]
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        carry = self.op.state(states[0], 0, opening, headed, return_state=True)[-1]
+        carry = self.over_ranks(opening, headed, states[0])[-1]
         return self.seeded(self.op.default, self.x, initial=carry)
 
 
@@ -147,7 +153,7 @@ class _Extreme(_Scan):
         return self.opening(self.x), extreme, last, counted(length, self.x)
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        _, winners, carry = self.op.state(states[0], 0, opening, headed, return_state=True)
+        _, winners, carry = self.over_ranks(opening, headed, states[0])
         if len(states) == 1:
             return self.seeded(self.op.values, self.x, initial=carry, indices=False)
         values, indices = self.seeded(self.op.default, self.x, initial=carry)
@@ -164,49 +170,69 @@ class _Extreme(_Scan):
 
 
 class _Affine(_Scan):
-    """A recurrence, or a product, which is one with nothing added until a reset."""
+    """A shard multiplies what enters it by the product of its gains, and may add to that."""
+
+    operands: Sequence[Tensor]  # the gains first
+    keywords: dict[str, Any]
 
     def states(self) -> Sequence[Tensor]:
-        if self.name == "cumprod":
-            gain, dtype = cast("cumprod", self.x, self.own.get("dtype"))
-            self.operands, self.keywords = [gain], {"dtype": dtype}
-        else:
-            self.operands, self.keywords = [self.own["a"], self.x], {}
-        opening = self.opening(*self.operands, **self.keywords)
-        self.exact = not (opening.is_floating_point() or opening.is_complex())
-        states = [opening]
-        if self.adds or self.exact:
-            states.append(
-                self.op.state(*self.operands, return_state=True, **self.path, **self.keywords)[-1]
-            )
-        if not self.exact:
-            gain = self.operands[0].to(
-                self.x.device, opening.dtype if self.operands[0].dim() == 0 else None
-            )
-            dtype = accumulator(self.keywords.get("dtype", gain.dtype))
-            states += split_product(gain.expand(self.x.shape), [self.dim], dtype)
-        return states
+        self.start = self.opening(*self.operands, **self.keywords)
+        gain, *others = (x.detach() for x in self.operands)
+        totals = self.totals(gain, *others)
+        gain = gain.to(self.x.device, self.start.dtype if gain.dim() == 0 else None)
+        dtype = accumulator(self.keywords.get("dtype", gain.dtype))
+        product = ops._split_prod(gain.expand(self.x.shape), [self.dim], dtype=dtype)
+        return self.start.detach(), *product, *totals
 
-    @property
-    def adds(self) -> bool:
-        return self.name != "cumprod" or self.reset is not None
+    def totals(self, *operands: Tensor) -> Sequence[Tensor]:
+        return self.op.state(*operands, return_state=True, **self.path, **self.keywords)[-1:]
+
+    def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        if self.exact:
-            carry = self.op.state(states[0], 0, opening, headed, return_state=True)[-1]
-            return self.seeded(self.op.default, *self.operands, initial=carry, **self.keywords)
-        totals, (fractions, exponents, *products) = states[0], states[1:] if self.adds else states
-        carry, wide = opening, widest(opening)
-        for k, (fraction, exponent) in enumerate(zip(fractions.to(wide), exponents, strict=True)):
-            start, shift = ops._split_prod(carry.detach()[None], [0], dtype=wide)
-            value = scaled(fraction * start, exponent.real + shift.real).to(carry.dtype)
-            slopes = [
-                (carry, scaled(fraction, exponent)),
-                *((product[k], carry) for product in products),
-            ]
-            carry = with_slopes(value, *slopes)
-            carry = carry if self.name == "cumprod" else carry + totals[k]
-            carry = carry if headed is None else torch.where(headed[k], totals[k], carry)
+        scan = partial(self.op.state, dim=self.dim, exclusive=self.exclusive, **self.keywords)
+        headed_anywhere = None if self.reset is None else self.gathered[-1]
+        relay = Relay(self.ranks, scan, self.reverse, *self.gathered[:2], headed_anywhere)
+        carry = self.carry(opening, headed, *states)
+        return relay(carry, self.reset, self.start, *self.operands)
+
+
+class _Recurrence(_Affine):
+    def states(self) -> Sequence[Tensor]:
+        self.operands, self.keywords = [self.own["a"], self.x], {}
+        return super().states()
+
+    def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
+        for k, shard in enumerate(zip(*states, strict=True)):
+            opening = over_shard(opening, None if headed is None else headed[k], *shard)
+        return opening
+
+
+class _Product(_Affine):
+    """Integers wrap, so their products need no exponent. Nor have they a gradient."""
+
+    def states(self) -> Sequence[Tensor]:
+        x, dtype = cast("cumprod", self.x, self.own.get("dtype"))
+        self.operands, self.keywords = [x], {"dtype": dtype}
+        self.wraps = not (dtype.is_floating_point or dtype.is_complex)
+        if self.wraps:
+            return self.opening(x, dtype=dtype), *super().totals(x)
+        return super().states()
+
+    def totals(self, *operands: Tensor) -> Sequence[Tensor]:
+        return () if self.reset is None else super().totals(*operands)
+
+    def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
+        for k, (fraction, exponent, *total) in enumerate(zip(*states, strict=True)):
+            opening = times_gains(opening, fraction, exponent)
+            opening = opening if headed is None else torch.where(headed[k], total[0], opening)
+        return opening
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
+        if not self.wraps:
+            return super().finish(opening, headed, *states)
+        carry = self.over_ranks(opening, headed, states[0])[-1]
         return self.seeded(self.op.default, *self.operands, initial=carry, **self.keywords)
 
 
@@ -215,8 +241,8 @@ _SCANS = {
     "logcumsumexp": _LogSum,
     "cummax": _Extreme,
     "cummin": _Extreme,
-    "cumprod": _Affine,
-    "linear_recurrence": _Affine,
+    "cumprod": _Product,
+    "linear_recurrence": _Recurrence,
 }
 
 

@@ -31,6 +31,11 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("a fold along a sharded dim does not take create_graph=True")
+
+
 class _Sloped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, slopes: Sequence[Tensor], *variables: Tensor) -> Tensor:
@@ -39,6 +44,7 @@ class _Sloped(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         return (
             None,
             None,
@@ -51,17 +57,11 @@ _sloped: Any = _Sloped.apply
 
 def with_slopes(value: Tensor, *pairs: tuple[Tensor, Tensor]) -> Tensor:
     """A value that is differentiated by its slope in each variable, and not by how it was found."""
+    if not pairs:
+        return value
     variables, slopes = zip(*pairs, strict=True)
     result: Tensor = _sloped(value.detach(), [slope.detach() for slope in slopes], *variables)
     return result
-
-
-def split_product(
-    x: Tensor, dim: Sequence[int], dtype: torch.dtype, **selection: Any
-) -> list[Tensor]:
-    """A fraction and an exponent, which cannot overflow. For a gradient, the product too."""
-    states = list(ops._split_prod(x.detach(), dim, dtype=dtype, **selection))
-    return [*states, ops.prod(x, dim, dtype=dtype, **selection)] if needs_gradient(x) else states
 
 
 def scaled(fraction: Tensor, exponent: Tensor) -> Tensor:
