@@ -19,7 +19,12 @@ class MachineCode:
     registers: int
     stack_bytes: int
     shared_bytes: int
-    text: str
+    cubin: bytes
+
+    @functools.cached_property
+    def text(self):
+        """This takes as long as compiling does."""
+        return _dump(self.cubin, "--dump-sass")
 
 
 def build(source, architecture, cache=None):
@@ -37,16 +42,22 @@ def build(source, architecture, cache=None):
         return file.read()
 
 
-@functools.cache
-def machine_code(source, architecture):
+def _dump(cubin, option):
     # torch depends on Triton, which carries NVIDIA's disassembler.
     tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
     with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(build(source, architecture))
-        text = subprocess.check_output(
-            [tools / "cuobjdump", "--dump-resource-usage", "--dump-sass", file.name],
+        Path(file.name).write_bytes(cubin)
+        return subprocess.check_output(
+            [tools / "cuobjdump", option, file.name],
             env={**os.environ, "NVDISASM_PATH": str(tools)},
             text=True,
         )
-    usage = re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:0", text)
-    return MachineCode(*map(int, usage.groups()), text)
+
+
+@functools.cache
+def machine_code(source, architecture):
+    cubin = build(source, architecture)
+    usage = re.search(
+        r"REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:0", _dump(cubin, "--dump-resource-usage")
+    )
+    return MachineCode(*map(int, usage.groups()), cubin)

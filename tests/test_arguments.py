@@ -17,6 +17,7 @@ def out_argument(tensors):
 
 @pytest.mark.parametrize("op", WITH_OUT)
 @pytest.mark.parametrize("dim", [0, 2])
+@pytest.mark.either_emulator
 def test_out_is_resized_or_written_through_its_strides(backend, op, dim):
     x = backend.put(torch.randn(12, 5, 32))
     expected = as_tuple(getattr(lanefold, op)(x, dim=dim))

@@ -54,6 +54,15 @@ def name(case):
     return f"{case.name}-{case.dtype}"
 
 
+def pytest_generate_tests(metafunc):
+    if "compiled_case" not in metafunc.fixturenames:
+        return
+    # Neighbours differ in layout. Every third still has each operator, dtype and layout.
+    every = LARGE + OTHER_DTYPES
+    chosen = every if metafunc.config.getoption("all_combinations") else every[::3]
+    metafunc.parametrize("compiled_case", chosen, ids=name)
+
+
 def launches(case, platform="cuda", **settings):
     """The launches for a case on an H100 or an Apple GPU. No page of a tensor is touched."""
     layout = case.make_input(torch.device("meta"))
@@ -87,8 +96,8 @@ def test_plans_fill_the_card_with_little_scratch(case):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("case", LARGE + OTHER_DTYPES, ids=name)
-def test_machine_code_for_sm_90(case):
+def test_machine_code_for_sm_90(compiled_case):
+    case = compiled_case
     codes = [nvrtc.machine_code(launch.source, 90) for launch in launches(case)]
     assert [code.stack_bytes for code in codes] == [0] * len(codes)
     # A variance of 16-bit columns has registers for only four of them.

@@ -64,6 +64,7 @@ def test_norms(backend, order, dtype):
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.either_emulator
 def test_gradients_are_stocks_in_float64(backend, op, dtype):
     x = (torch.randperm(3 * 80).view(3, 80) / 256 + 0.5).to(dtype)
     wide = x.double().requires_grad_()

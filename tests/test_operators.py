@@ -183,6 +183,7 @@ def test_casts_to_complex(backend, op, source, target):
 
 @pytest.mark.parametrize("order", [0, 1, 2, 3, 0.9, -2.5, torch.inf, -torch.inf])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64], ids=str)
+@pytest.mark.either_emulator
 def test_orders_of_norm(backend, order, dtype):
     x = torch.randn(131, 70, dtype=dtype) * torch.logspace(-9, 9, 131)[:, None]
     x[:4, 5] = torch.tensor([0, torch.inf, torch.nan, -0.0])

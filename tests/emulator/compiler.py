@@ -104,7 +104,10 @@ def _compile(platform, source, name, path):
     )
     if result.returncode != 0:
         return result.stderr
-    subprocess.run(["gcc", "-shared", target, library(), "-lm", "-o", path], check=True)
+    # The emulator's library brings the C library, which takes longer to link than all the rest.
+    subprocess.run(
+        ["gcc", "-shared", "-nostdlib", target, library(), "-lgcc", "-o", path], check=True
+    )
     target.unlink()
     return None
 

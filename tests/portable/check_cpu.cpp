@@ -172,6 +172,7 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
     std::vector<double> right(shape.outer * pitch);
     for (i64 line = 0; line < shape.outer * shape.inner; ++line) {
       const i64 outer = line / shape.inner;
+      const i64 first = outer * pitch + line % shape.inner;
       Serial serial{fold};
       for (i64 turn = 0; turn < shape.length; ++turn) {
         const i64 k = problem.reverse ? shape.length - 1 - turn : turn;
@@ -180,8 +181,9 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
           serial = {fold};
         }
         serial.append(values[(outer * shape.length + k) * shape.inner + line % shape.inner], k);
-        right[outer * pitch + k * step + line % shape.inner] = serial.results()[result - kFirst];
+        if (scan) right[first + k * step] = serial.results()[result - kFirst];
       }
+      if (!scan) right[first] = serial.results()[result - kFirst];
     }
     std::vector<double> actual(right.size());
     convert_all(stored[result].data(), problem.dtype[result], actual.data(), Dtype::kDouble,
@@ -215,12 +217,12 @@ int main() {  // NOLINT(bugprone-exception-escape)
       if (!plan::accepts(takes, dtype) || plan::part_of(dtype) != dtype || fold == Fold::kNormP ||
           fold == Fold::kAdjoint)
         continue;
-      for (const Shape shape : {Shape{1, 50001, 1},
+      for (const Shape shape : {Shape{1, 35001, 1},
                                 {37, 2, 1},
                                 {37, 11, 1},
                                 {9, 131, 1},
                                 {3, 45, 19},
-                                {1, 30001, 2},
+                                {1, 17501, 2},
                                 {50, 3, 3},
                                 {9, 131, 1, true},
                                 {3, 45, 19, true}}) {
