@@ -135,6 +135,7 @@ void Partition::choose_groups() {
                               plan::size_of(problem.dtype[problem.lead]), complex ? 16 : 4});
   const i64 room = kStagedElements * 4 / bytes;
   i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), room);
+  if (rows_stand_alone() && length < kSmallBlock) most = room;
   // Short rows are turned whole, which reads and writes each of them once.
   const i64 depth = problem.columns ? std::min(length, kWholeRuns) : length;
   if (columns) {

@@ -56,6 +56,12 @@ class Partition {
 
   bool one_state_per_line() const { return ordered_ && !columns; }
 
+  // Whether a row that fits one block is scanned with no state in memory.
+  bool rows_stand_alone() const {
+    return problem.is_scan() && !columns && problem.axis.rank() == 1 && !problem.has(kWeight) &&
+           !problem.has(kSeed) && !problem.has(kState);
+  }
+
  private:
   void choose_across();
   void choose_staging();

@@ -131,11 +131,8 @@ class Span {
   // Scans the chunks in [first, last). Unless `first` is 0, `carry` is the total of those before.
   void scan_chunks(Walker& walker, const Group& group, i64 first, i64 last,
                    GroupStates& carry) const {
-    const plan::Problem& problem = partition_.problem;
     const Kernels& kernels = partition_.kernels;
-    const bool one_block = !partition_.columns && chunks_ == 1 && length() <= partition_.piece &&
-                           problem.axis.rank() == 1 && !problem.has(kWeight);
-    if (one_block && !problem.has(kSeed) && !problem.has(kState)) {
+    if (partition_.rows_stand_alone() && chunks_ == 1 && length() <= partition_.piece) {
       return walker.scan(group, begin_, end_, nullptr, nullptr);
     }
     if (first == 0) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cpu/simd/lane_scan.h"
+#include "cpu/simd/serial_rows.h"
 #include "cpu/simd/states.h"
 
 namespace lanefold::cpu::LF_ISA {
@@ -24,6 +25,8 @@ struct Scan {
       (M::kLaws & (kSerial | kSegmented)) != 0 ? 0 : std::min(kWidth / 2, 4);
   // Columns advance this many rows for each trip of their states to memory.
   static constexpr int kRowsAtOnce = 4;
+
+  static constexpr i64 kSerialRow = OneLane<M, T>::kLongestRow;
 
   // The loops test these as they go, which costs little beside a copy of each loop for each.
   struct Options {
@@ -170,6 +173,18 @@ struct Scan {
     }
   }
 
+  static void rows(const Block& block, void* states, const void* carries) {
+    if constexpr (kSerialRow > 0) {
+      if (block.problem.length() <= kSerialRow) {
+        using Serial = SerialRows<M, T>;
+        const auto loop =
+            block.problem.exclusive ? Serial::template rows<true> : Serial::template rows<false>;
+        return loop(block, static_cast<State*>(states));
+      }
+    }
+    if constexpr (kSerialRow < kAnyLength) along<1>(block, states, carries);
+  }
+
   LF_LOOP static void columns(const Block& block, void* states, const void* carries) {
     const Options options(block);
     const auto as_is = [](auto x) { return x; };
@@ -224,10 +239,10 @@ struct Scan {
     Kernels table = Common::kernels();
     table.finish = Common::finish_scan;
     table.fold[kColumns] = columns;
-    table.fold[kRows] = along<1>;
+    table.fold[kRows] = rows;
     if constexpr (kNarrowColumns > 1) table.fold[kNarrow] = narrow<kNarrowColumns>;
     table.narrow_columns = kNarrowColumns;
-    table.short_row = (M::kLaws & (kSerial | kIndexed)) != 0 ? 12 : 6;
+    table.short_row = kSerialRow > 0 ? 0 : (M::kLaws & (kSerial | kIndexed)) != 0 ? 12 : 6;
     return table;
   }
 };
