@@ -61,6 +61,26 @@ def test_with_any_number_of_threads(backend, op, layout):
         assert_same_bits(backend.run(op, x, dim), expected)
 
 
+@on_cpu
+@pytest.mark.parametrize("length", [4, 8, 29, 300])
+@pytest.mark.parametrize("extreme", [1e300, 1e-310, 2.0**65, torch.inf])
+def test_a_product_does_not_depend_on_the_range_of_its_neighbours(backend, length, extreme):
+    x = torch.randn(length, 40, dtype=torch.float64)
+    x[1, 4], x[2, 6], x[:4, 8] = 0, 2.0**-64, 2.0**63
+    mixed = x.clone()
+    mixed[:, 1::2] = extreme
+    assert_same_bits(backend.run("prod", mixed, 0)[::2], backend.run("prod", x, 0)[::2])
+
+
+@on_cpu
+@pytest.mark.parametrize("length", [2, 7, 20, 513, 9000])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_cumprod_of_float64_rows_has_the_bits_of_a_serial_loop(backend, length, reverse):
+    x = draw("cumprod", (7, length), torch.float64)
+    expected = x.flip(1).cumprod(1).flip(1) if reverse else x.cumprod(1)
+    assert_same_bits(backend.run("cumprod", x, 1, reverse=reverse), expected)
+
+
 def test_sum_of_69990_values(backend):
     x = torch.randn(4, 69990)
     together = backend.run("sum", x, 1)

@@ -4,26 +4,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "cpu/simd/shortcuts.h"
 #include "cpu/simd/states.h"
 
 namespace lanefold::cpu::LF_ISA {
-
-// A monoid that does for a few vectors of elements, and the way from its state to M's.
-template <class M>
-struct Brief {
-  using Monoid = M;
-  static typename M::State promoted(typename M::State state) { return state; }
-};
-// A tree of so few levels needs no compensation.
-template <class V, class I>
-struct Brief<CompensatedSum<V, I>> {
-  using Monoid = Sum<V, I>;
-  static Twofold<V> promoted(V sum) { return CompensatedSum<V, I>::lift(sum, I{}); }
-};
-template <class X, class M, class Function>
-struct Brief<Mapped<X, M, Function>> : Brief<M> {
-  using Monoid = Mapped<X, typename Brief<M>::Monoid, Function>;
-};
 
 template <class M, class In, class Out>
 struct Reduce {
@@ -91,6 +75,10 @@ struct Reduce {
     run.count = splat<I>(N);
     run.parameter = parameter;
     run.gaps = false;
+    if constexpr (Attempt<M>::kExists && N >= 4) {
+      if (State state; Attempt<M>::fold(run, state)) [[likely]]
+        return state;
+    }
     return RunFolder<M>::fold(run);
   }
 
