@@ -5,10 +5,11 @@ import math
 import lanefold
 import pytest
 import torch
-from torch.func import grad, jacfwd, jacrev, jvp, vmap
+from torch.func import grad, jacfwd, jacrev, jvp, vjp, vmap
 
 from tests.inputs import DIFFERENTIABLE, SCANS, TAKE_DTYPE, stock
 from tests.marks import on_cpu
+from tests.options import Drawer
 from tests.reference import as_tuple, assert_equal
 
 
@@ -96,6 +97,44 @@ def test_hard_gradients(backend, function, x, right):
     x = torch.tensor(x, dtype=torch.float32, device=backend.device, requires_grad=True)
     function(x).backward()
     torch.testing.assert_close(x.grad.cpu(), torch.tensor(right).float(), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.either_emulator
+def test_a_running_extreme_passes_on_each_change_alone(backend, seed):
+    """Each result copies a source, which its value names. An infinity must reach no other."""
+    drawer = Drawer(seed, backend, "cummax")
+    names = iter(torch.randperm(200).float() + 1)
+    drawer.values = lambda shape, dtype: torch.tensor(
+        [next(names) for _ in range(math.prod(shape))]
+    ).view(shape)
+    x, dim, options = drawer.scan([2, 9, 2], 1, torch.float32)
+    options |= {"return_state": drawer.chance(0.5), "indices": drawer.chance(0.5)}
+    options = {k: backend.put(v) if torch.is_tensor(v) else v for k, v in options.items()}
+    leaves = [backend.put(x)]
+    if torch.is_tensor(options.get("initial")):
+        leaves.append(options.pop("initial"))
+
+    def function(x, *initial):
+        given = {"initial": initial[0]} if initial else {}
+        results = as_tuple(lanefold.cummax(x, dim, **options, **given))
+        return torch.cat([r.flatten() for r in results if r.is_floating_point()])
+
+    def spiked(x):
+        small = torch.randint_like(x, 1, 9)
+        return small.masked_fill(torch.rand_like(x) < 0.2, math.inf)
+
+    results, pull = vjp(function, *leaves)
+    copies = results[:, None] == torch.cat([x.flatten() for x in leaves])
+    g, tangents = spiked(results), tuple(map(spiked, leaves))
+    right = g[:, None].where(copies, 0).sum(0)
+    assert_equal(torch.cat([x.flatten() for x in pull(g)]), right)
+    live = [x.clone().requires_grad_() for x in leaves]
+    assert_equal(
+        torch.cat([x.flatten() for x in torch.autograd.grad(function(*live), live, g)]), right
+    )
+    changes = torch.cat([x.flatten() for x in tangents]).where(copies, 0).sum(1)
+    assert_equal(jvp(function, tuple(leaves), tangents)[1], changes)
 
 
 @on_cpu

@@ -128,6 +128,12 @@ class Reduction {
       // This is what weighting by a chosen position comes to, without a pass to find it.
       result = overwrites_ ? fresh(g).zero_().scatter_(call_.dims[0], y(1), g)
                            : g.new_zeros_symint(call_.sizes).scatter(call_.dims[0], y(1), g);
+    } else if (call_.fold == Fold::kMoments && k == 0 && overwrites_ && !selects()) {
+      // The second centring joins the product, which saves a pass.
+      const Tensor slope = g * scale(k, g);
+      result = difference(x_, reduce("mean", x_));
+      const Tensor shift = reduce("mean", result) * -slope.nan_to_num(0, 0, 0);
+      at::addcmul_out(result, shift, result, slope);
     } else {
       result = weighted(product(spread(weighted(g, scale(k, g))), conjugate(weight(k))), kept_);
     }

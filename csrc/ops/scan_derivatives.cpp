@@ -1,9 +1,9 @@
-// A scan's Jacobian is a linear recurrence, dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. Each
-// operator gives only those two, and both directions follow.
+// The derivatives of scans. Most have a linear recurrence for a Jacobian. An extreme's selects.
 #include <ATen/Functions.h>
 #include <ATen/TensorOperators.h>
 
 #include "ops/derivatives.h"
+#include "ops/devices.h"
 
 namespace lanefold::ops {
 namespace {
@@ -11,17 +11,66 @@ namespace {
 using at::Tensor;
 using plan::Fold;
 
-// With `dim=None`, all its tensors are flattened.
-class Scan {
- public:
-  Scan(const Linearisation& call, const Point& point)
+// How a call travels. With `dim=None`, all its tensors are flattened.
+class Travel {
+ protected:
+  Travel(const Linearisation& call, const Point& point)
       : call_(call),
         point_(point),
         flattens_(call.all_dims || call.scalar),
         dim_(flattens_ ? 0 : call.dims[0]),
         reverse_(call.options.reverse),
         lags_(call.options.exclusive || call.options.include_initial),
-        reset_(flat(point.flags)) {
+        reset_(flat(point.flags)) {}
+
+  // The gradients of the results and of the state, which may be undefined.
+  std::pair<Tensor, Tensor> sort(at::TensorList gradients) const {
+    const Tensor of_state = call_.options.return_state ? gradients.back() : Tensor();
+    const Tensor& g = gradients[0];
+    if (!g.defined()) return {flat(of_state.new_zeros_symint(call_.sizes)), of_state};
+    if (!call_.options.include_initial) return {flat(g), of_state};
+    return {reverse_ ? g.slice(dim_, 1) : g.slice(dim_, 0, -1),
+            plus(of_state, g.select(dim_, reverse_ ? 0 : -1))};
+  }
+
+  Tensor flat(const Tensor& x) const {
+    return flattens_ && x.defined() ? x.expand_symint(call_.sizes).reshape(-1) : x;
+  }
+  Tensor unflat(const Tensor& x) const {
+    if (!flattens_ || !x.defined()) return x;
+    return call_.scalar ? x.squeeze(0) : x.reshape_symint(call_.sizes);
+  }
+
+  Tensor elements() const {
+    const Tensor& x = point_.values.input;
+    return widened(flat(call_.cast ? x.to(*call_.cast) : x));
+  }
+
+  // The call once more, unrounded.
+  Tensors again(torch::jit::Stack arguments, bool exclusive) const {
+    return call_op(call_.op.name, "", std::move(arguments),
+                   {{"dim", dim_},
+                    {"initial", point_.values.initial},
+                    {"reset", reset_},
+                    {"offsets", point_.offsets},
+                    {"reverse", reverse_},
+                    {"exclusive", exclusive}});
+  }
+
+  const Linearisation& call_;
+  const Point& point_;
+  bool flattens_;
+  int64_t dim_;
+  bool reverse_;
+  bool lags_;  // whether a result leaves out its own element
+  Tensor reset_;
+};
+
+// dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. Each operator gives only those two, and both
+// directions follow.
+class Scan : Travel {
+ public:
+  Scan(const Linearisation& call, const Point& point) : Travel(call, point) {
     if (call.is_linear()) return;
     if (call.fold == Fold::kRecurrence) {
       gain_ = flat_gain(point.values.gain);
@@ -36,26 +85,14 @@ class Scan {
       const Tensor after = at_hand ? flat(point.results[0]) : again({x}, false)[0];
       gain_ = share(before(), after);
       weight_ = share(x, after);
-    } else if (call.op.typing != Typing::kInputs) {
-      no_derivative(call);
     } else {
-      const bool at_hand = !lags_ && call.op.returns == Returns::kBoth;
-      const Tensor indices = at_hand ? flat(point.results[1]) : again({x}, false)[1];
-      weight_ = indices == flat(positions(call, x.device()));
-      gain_ = weight_.logical_not();
+      no_derivative(call);
     }
   }
 
   Variables gradients(at::TensorList gradients, Wanted wanted) const {
-    Tensor of_state = call_.options.return_state ? gradients.back() : Tensor();
-    Tensor g = gradients[0];
-    if (!g.defined()) {
-      g = of_state.new_zeros_symint(call_.sizes);
-    } else if (call_.options.include_initial) {
-      of_state = plus(of_state, g.select(dim_, reverse_ ? 0 : -1));
-      g = reverse_ ? g.slice(dim_, 1) : g.slice(dim_, 0, -1);
-    }
-    g = flat(weight_.defined() ? widened(g) : g);
+    auto [g, of_state] = sort(gradients);
+    if (weight_.defined()) g = widened(g);
 
     const bool has_ends =
         point_.offsets.defined() && (of_state.defined() || point_.values.initial.defined());
@@ -80,31 +117,7 @@ class Scan {
   }
 
  private:
-  Tensor flat(const Tensor& x) const {
-    return flattens_ && x.defined() ? x.expand_symint(call_.sizes).reshape(-1) : x;
-  }
   Tensor flat_gain(const Tensor& x) const { return x.dim() == 0 ? x : flat(x); }
-  Tensor unflat(const Tensor& x) const {
-    if (!flattens_ || !x.defined()) return x;
-    return call_.scalar ? x.squeeze(0) : x.reshape_symint(call_.sizes);
-  }
-
-  Tensor elements() const {
-    const Tensor& x = point_.values.input;
-    return widened(flat(call_.cast ? x.to(*call_.cast) : x));
-  }
-
-  // The call once more, unrounded.
-  Tensors again(torch::jit::Stack arguments, bool exclusive) const {
-    return call_op(call_.op.name, "", std::move(arguments),
-                   {{"dim", dim_},
-                    {"initial", point_.values.initial},
-                    {"reset", reset_},
-                    {"offsets", point_.offsets},
-                    {"reverse", reverse_},
-                    {"exclusive", exclusive}});
-  }
-
   // What each element is combined with.
   Tensor before() const {
     return (call_.fold == Fold::kRecurrence ? again({gain_, elements()}, true)
@@ -199,25 +212,127 @@ class Scan {
     return result;
   }
 
-  const Linearisation& call_;
-  const Point& point_;
-  bool flattens_;
-  int64_t dim_;
-  bool reverse_;
-  bool lags_;  // whether a result leaves out its own element
-  Tensor reset_;
   Tensor gain_;    // 1 if undefined
   Tensor weight_;  // likewise
+};
+
+// Each result is a copy of one source: an element, the initial value of its segment, or nothing.
+// Those lie along the dim in that order. Gains of 0 and 1 would turn an infinity into NaN.
+class RunningExtreme : Travel {
+ public:
+  RunningExtreme(const Linearisation& call, const Point& point)
+      : Travel(call, point),
+        length_(flat(point.values.input).sym_size(dim_)),
+        segments_(point.offsets.defined() ? point.offsets.sym_size(0) - 1 : c10::SymInt(1)),
+        has_state_(call.options.return_state || call.options.include_initial) {}
+
+  Variables gradients(at::TensorList gradients, Wanted wanted) const {
+    auto [g, of_state] = sort(gradients);
+    g = widened(g);
+    Tensor sources = this->sources(lags_);
+    const bool all_elements = !lags_ && !point_.values.initial.defined() && !of_state.defined();
+    if (!runs_on_host(g.device())) {
+      // A GPU scatters in no fixed order, so each source must get one term, and zeros.
+      const Tensor first = total_runs(g, sources);
+      if (all_elements) return {unflat(g), {}, {}};
+      sources = at::where(first, sources, places());
+    }
+    const auto add = [&](const Tensor& total, const Tensor& to, const Tensor& x) {
+      return are_final({total, to, x}) ? total.scatter_add_(dim_, to, x)
+                                       : total.scatter_add(dim_, to, x);
+    };
+    Tensor total = add(zeros(g, all_elements ? length_ : length_ + segments_ + 1), sources, g);
+    if (of_state.defined()) total = add(total, sources_of_states(), with_dim(of_state.to(g)));
+    return {unflat(total.narrow_symint(dim_, 0, length_)),
+            {},
+            wanted.initial ? as_end(total.narrow_symint(dim_, length_, segments_)) : Tensor()};
+  }
+
+  Tensors tangents(const Variables& tangents) const {
+    const Tensor x = flat(point_.values.input);
+    Tensor seeds = zeros(x, segments_);
+    if (tangents.initial.defined()) seeds = with_dim(as_end(seeds) + tangents.initial.to(x));
+    const Tensor all = at::cat(
+        {tangents.input.defined() ? flat(tangents.input) : zeros(x, length_), seeds, zeros(x, 1)},
+        dim_);
+    Tensor shown = all.gather(dim_, sources(lags_));
+    if (!has_state_) return {unflat(shown)};
+    const Tensor state = all.gather(dim_, sources_of_states());
+    if (call_.options.include_initial)
+      shown = at::cat({reverse_ ? state : shown, reverse_ ? shown : state}, dim_);
+    return {unflat(shown), as_end(state)};
+  }
+
+ private:
+  Tensor with_dim(const Tensor& x) const {
+    return point_.offsets.defined() ? x : x.unsqueeze(dim_);
+  }
+  Tensor as_end(const Tensor& x) const { return point_.offsets.defined() ? x : x.squeeze(dim_); }
+
+  Tensor zeros(const Tensor& like, const c10::SymInt& length) const {
+    c10::SymDimVector shape(like.sym_sizes());
+    shape[dim_] = length;
+    return like.new_zeros_symint(shape);
+  }
+
+  Tensor places() const { return flat(positions(call_, point_.values.input.device())); }
+
+  Tensor borders() const {
+    if (point_.offsets.defined()) return point_.offsets.to(at::kLong);
+    return at::arange(2, point_.values.input.options().dtype(at::kLong)) * length_;
+  }
+
+  Tensor sources(bool exclusive) const {
+    const bool at_hand =
+        call_.op.returns == Returns::kBoth && !call_.options.include_initial && exclusive == lags_;
+    Tensor indices = at_hand ? flat(point_.results[1]) : again({elements()}, exclusive)[1];
+    if (!exclusive && !point_.values.initial.defined()) return indices;
+    const Tensor ends = borders().slice(0, 1).contiguous();
+    Tensor other = at::searchsorted(ends, places().contiguous(), false, /*right=*/true) + length_;
+    if (reset_.defined()) other = at::where(reset_, length_ + segments_, other);
+    return at::where(indices < 0, other, indices);
+  }
+
+  // A segment ends as its last element leaves it, or as it began if it has none.
+  Tensor sources_of_states() const {
+    const Tensor sources = this->sources(false);
+    const Tensor begins = borders().slice(0, 0, -1);
+    const Tensor ends = borders().slice(0, 1);
+    const Tensor initials = at::arange(segments_, begins.options()) + length_;
+    Tensor column = initials;
+    while (column.dim() < sources.dim() - dim_) column = column.unsqueeze(-1);
+    return at::cat({sources, zeros(sources, segments_) + column}, dim_)
+        .index_select(dim_, at::where(begins == ends, initials, reverse_ ? begins : ends - 1));
+  }
+
+  // Moves the sum of g over each run of one source to the run's first place, which it returns.
+  Tensor total_runs(Tensor& g, const Tensor& sources) const {
+    const Tensor changes = sources.slice(dim_, 1) != sources.slice(dim_, 0, -1);
+    const Tensor edge = at::ones_like(sources.slice(dim_, 0, 1), changes.options());
+    Tensor first = at::cat({edge, changes}, dim_);
+    Tensor last = at::cat({changes, edge}, dim_);
+    if (reverse_) std::swap(first, last);
+    g = weighted(call_op("cumsum", "", {g, dim_}, {{"reset", last}, {"reverse", !reverse_}})[0],
+                 first);
+    return first;
+  }
+
+  c10::SymInt length_;
+  c10::SymInt segments_;
+  bool has_state_;
 };
 
 }  // namespace
 
 Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
                          Wanted wanted) {
+  if (call.op.typing == Typing::kInputs)
+    return RunningExtreme(call, point).gradients(gradients, wanted);
   return Scan(call, point).gradients(gradients, wanted);
 }
 
 Tensors scan_tangents(const Linearisation& call, const Point& point, const Variables& tangents) {
+  if (call.op.typing == Typing::kInputs) return RunningExtreme(call, point).tangents(tangents);
   return Scan(call, point).tangents(tangents);
 }
 
