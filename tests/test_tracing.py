@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,18 @@ def test_the_cache_on_disk(tmp_path):
     assert (
         "needs a C++ compiler to run on the CPU, but 'absent' did not start" in run("absent").stderr
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF library")
+def test_compiled_loops_keep_their_prefetches(tmp_path, monkeypatch):
+    """GCC drops a call that does nothing but prefetch, and short rows then take thrice the time."""
+    monkeypatch.setenv("LANEFOLD_CACHE_DIR", str(tmp_path / "cache"))
+    lanefold.map_reduce(lambda x: (x - x * x).abs(), "amax", torch.rand(40, 12), dim=1)
+    [entry] = (path.read_bytes() for path in (tmp_path / "cache").iterdir())
+    (tmp_path / "loops.so").write_bytes(entry[entry.index(b"\x7fELF") :])
+    code = subprocess.check_output(["objdump", "-d", tmp_path / "loops.so"], text=True)
+    loops = [text for text in code.split("\n\n") if re.match(r".*(short_rows|columns).*>:", text)]
+    assert [bool(re.search(r"prefetch|prfm", text)) for text in loops] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
   for (int offset = 0; offset < kBytes; offset += kCacheLine) {
     __builtin_prefetch(static_cast<const char*>(next) + ahead + offset);
   }
+  asm volatile("");  // or GCC finds that a caller has no effect, and drops the call
 }
 
 // For columns that are swept `rows` at a time: some way along a long row, or else a later sweep.
