@@ -8,6 +8,7 @@ import lanefold
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
 from tests.inputs import REDUCTIONS, SCANS
 from tests.ranks import on_ranks
@@ -264,6 +265,9 @@ def disagreements():
         result = getattr(lanefold.distributed, op)(leaf, 0).sum()
         with pytest.raises(NotImplementedError, match="create_graph"):
             torch.autograd.grad(result, leaf, create_graph=True)
+    for op in ("sum", "prod", "amax", "cumsum", "cumprod"):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+            getattr(lanefold.distributed, op)(forward_ad.make_dual(x, x.clone()), 0)
     with pytest.raises(IndexError, match="out of range"):
         lanefold.distributed.cumsum(x, 2)
     with pytest.raises(TypeError, match="takes no keyword 'offsets'"):

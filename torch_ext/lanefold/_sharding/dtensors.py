@@ -38,7 +38,9 @@ def _local(t: Tensor, mesh: Any, sharding: Sharding, shape: Sequence[int]) -> Te
         Partial() if dim is not None and own(dim) is None else placement
         for dim, placement in zip(sharding, placements, strict=True)
     ]
-    return t.redistribute(placements=placements).to_local(grad_placements=of_gradient)
+    if list(t.placements) != placements:
+        t = t.redistribute(placements=placements)
+    return t.to_local(grad_placements=of_gradient)
 
 
 def _starts(shape: Sequence[int], mesh: Any, sharding: Sharding) -> list[int]:

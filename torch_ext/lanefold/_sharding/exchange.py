@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._sharding.states import refuse_second_derivative
+from lanefold._sharding.states import needs_gradient, refuse_second_derivative
 
 T = TypeVar("T")
 
@@ -56,6 +56,10 @@ class Ranks:
             dist.all_gather(list(gathered), rows, group)
             rows = gathered.flatten(0, 1)
         return rows
+
+    def gather(self, *states: Tensor) -> list[Tensor]:
+        """Every rank's states, stacked, with no gradient."""
+        return _unpack(self.gather_rows(_pack([x.detach()[None] for x in states])), states)
 
     def swap_rows(self, rows: Tensor) -> Tensor:
         """Sends row k to rank k, and returns the row from each rank."""
@@ -124,7 +128,7 @@ class _Gather(torch.autograd.Function):
         ctx: Any, ranks: Ranks, initial: Tensor | None, *states: Tensor
     ) -> tuple[Tensor | None, ...]:
         ctx.ranks = ranks
-        gathered = _unpack(ranks.gather_rows(_pack([x[None] for x in states])), states)
+        gathered = ranks.gather(*states)
         ctx.mark_non_differentiable(
             *(x for x in gathered if not (x.is_floating_point() or x.is_complex()))
         )
@@ -154,11 +158,15 @@ _gather: Any = _Gather.apply
 
 def gather_for_reduction(ranks: Ranks, *states: Tensor) -> Sequence[Tensor]:
     """Every rank's states, stacked. All get the same gradient, so each has that of its own."""
+    if not needs_gradient(*states):
+        return ranks.gather(*states)
     gathered: Sequence[Tensor] = _gather(ranks, None, *states)[1:]
     return gathered
 
 
 def gather_for_scan(ranks: Ranks, initial: Tensor, *states: Tensor) -> Sequence[Tensor]:
     """`initial`, then the stacked states. A rank joins the backward pass by using the first."""
+    if not needs_gradient(initial, *states):
+        return initial, *ranks.gather(*states)
     gathered: Sequence[Tensor] = _gather(ranks, initial, *states)
     return gathered

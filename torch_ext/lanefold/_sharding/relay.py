@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._sharding.exchange import Ranks, gather_for_reduction
+from lanefold._sharding.exchange import Ranks
 from lanefold._sharding.states import refuse_second_derivative, scaled, widest
 
 
@@ -56,7 +56,7 @@ class Relay:
 
     def back(self, of_carry: Tensor) -> tuple[Tensor, Tensor]:
         """From this shard's part, the whole gradients of `start` and of the state it hands on."""
-        (parts,) = gather_for_reduction(self.ranks, of_carry)
+        (parts,) = self.ranks.gather(of_carry)
         of_start = of_state = torch.zeros_like(of_carry)
         for k in range(len(parts))[:: 1 if self.reverse else -1]:
             if k == self.ranks.rank:

@@ -185,7 +185,7 @@ class _Affine(_Scan):
         return self.start.detach(), *product, *totals
 
     def totals(self, *operands: Tensor) -> Sequence[Tensor]:
-        return self.op.state(*operands, return_state=True, **self.path, **self.keywords)[-1:]
+        return [self.op.state(*operands, return_state=True, **self.path, **self.keywords)[-1]]
 
     def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
         raise NotImplementedError
@@ -193,7 +193,8 @@ class _Affine(_Scan):
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
         scan = partial(self.op.state, dim=self.dim, exclusive=self.exclusive, **self.keywords)
         headed_anywhere = None if self.reset is None else self.gathered[-1]
-        relay = Relay(self.ranks, scan, self.reverse, *self.gathered[:2], headed_anywhere)
+        fractions, exponents = self.gathered[:2]
+        relay = Relay(self.ranks, scan, self.reverse, fractions, exponents, headed_anywhere)
         carry = self.carry(opening, headed, *states)
         return relay(carry, self.reset, self.start, *self.operands)
 
