@@ -99,6 +99,15 @@ def test_hard_gradients(backend, function, x, right):
     torch.testing.assert_close(x.grad.cpu(), torch.tensor(right).float(), rtol=2e-7, atol=0)
 
 
+@on_cpu
+def test_a_long_reign_of_one_maximum_loses_no_gradient(backend):
+    x = torch.arange(5000.0, 0, -1, requires_grad=True)
+    g = torch.ones(5000).index_fill(0, torch.tensor(0), 2**24)
+    [found] = torch.autograd.grad(lanefold.cummax(x, 0).values, x, g)
+    assert found[0] == 2**24 + 5000  # as 2^24 + 4999 rounds
+    assert not found[1:].any()
+
+
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.either_emulator
 def test_a_running_extreme_passes_on_each_change_alone(backend, seed):

@@ -231,8 +231,10 @@ class RunningExtreme : Travel {
     g = widened(g);
     Tensor sources = this->sources(lags_);
     const bool all_elements = !lags_ && !point_.values.initial.defined() && !of_state.defined();
-    if (!runs_on_host(g.device())) {
-      // A GPU scatters in no fixed order, so each source must get one term, and zeros.
+    // A scatter adds with no spare digits, and on a GPU in no fixed order. So but for the CPU's
+    // short lines, each source gets one term, and zeros.
+    constexpr int64_t kShortLine = 256;
+    if (!runs_on_host(g.device()) || length_.maybe_as_int().value_or(kShortLine) >= kShortLine) {
       const Tensor first = total_runs(g, sources);
       if (all_elements) return {unflat(g), {}, {}};
       sources = at::where(first, sources, places());
