@@ -39,6 +39,8 @@ def verify(case: Case, x: Tensor) -> None:
             kind = torch.finfo(result.dtype)
             length = math.prod(x.shape[dim] for dim in case.dims or range(x.dim()))
             steps = 64 + ((length**0.5 + length / 8 * on_gpu) if "prod" in case.op else 0)
+            if result.dtype == torch.float64:  # the reference is no wider, and may be a serial loop
+                steps += length**0.5
             relative = kind.eps + steps * min(kind.eps, torch.finfo(torch.float32).eps)
             allowed = relative * torch.maximum(magnitude.abs(), right.abs()) + kind.tiny
             wrong = ~((result - right).abs() <= allowed) & (result != right.to(result.dtype))

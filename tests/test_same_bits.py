@@ -73,7 +73,7 @@ def test_a_product_does_not_depend_on_the_range_of_its_neighbours(backend, lengt
 
 
 @on_cpu
-@pytest.mark.parametrize("length", [2, 7, 20, 513, 9000])
+@pytest.mark.parametrize("length", [2, 7, 20, 513, 4096])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_cumprod_of_float64_rows_has_the_bits_of_a_serial_loop(backend, length, reverse):
     x = draw("cumprod", (7, length), torch.float64)

@@ -182,7 +182,7 @@ struct Scan {
         return loop(block, static_cast<State*>(states));
       }
     }
-    if constexpr (kSerialRow < kAnyLength) along<1>(block, states, carries);
+    along<1>(block, states, carries);
   }
 
   LF_LOOP static void columns(const Block& block, void* states, const void* carries) {

@@ -2,13 +2,9 @@
 // beats a scan across lanes on short rows, and it rounds as torch's own loop does.
 #pragma once
 
-#include <limits>
-
 #include "cpu/simd/states.h"
 
 namespace lanefold::cpu::LF_ISA {
-
-inline constexpr i64 kAnyLength = std::numeric_limits<i64>::max();
 
 template <class T>
 concept Arithmetic = std::is_arithmetic_v<T>;
@@ -28,7 +24,7 @@ struct OneLane<Sum<V, I>, T> {
 template <class V, class I, class F, Arithmetic T>
 struct OneLane<Product<V, I, F>, T> {
   using Monoid = Product<Scalar<V>, Scalar<I>>;
-  static constexpr i64 kLongestRow = std::is_integral_v<T> ? 6 : sizeof(T) == 8 ? kAnyLength : 512;
+  static constexpr i64 kLongestRow = std::is_integral_v<T> ? 6 : sizeof(T) == 8 ? 4096 : 512;
 };
 
 template <class M, class T>
