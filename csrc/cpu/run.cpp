@@ -45,9 +45,9 @@ class Span {
   bool can_split() const { return chunks_ > 1; }
 
   void stream(Walker& walker, const Group& group) const {
-    GroupStates total;
+    GroupStates& total = walker.total();
     if (partition_.problem.is_scan()) return scan_chunks(walker, group, 0, chunks_, total);
-    GroupStates next;
+    GroupStates& next = walker.running();
     fold_chunk(walker, group, 0, total);
     for (i64 chunk = 1; chunk < chunks_; ++chunk) {
       fold_chunk(walker, group, chunk, next);
@@ -72,7 +72,7 @@ class Span {
     for_each_task(partition_, partition_.groups * parts, [&](Walker& walker, i64 task) {
       const Group group = partition_.group(task / parts);
       const i64 first = part_start(task % parts);
-      GroupStates carry;
+      GroupStates& carry = walker.total();
       if (first > 0) totals.sum(task / parts, first, carry);
       if (!scan) return walker.finish(group, segment_, &carry);
       scan_chunks(walker, group, first, part_start(task % parts + 1), carry);
@@ -93,7 +93,7 @@ class Span {
         // Neighbouring groups of columns share pages, so they stay on one thread.
         const i64 group = columns ? task % partition_.groups : task / chunks;
         const i64 chunk = columns ? task / partition_.groups : task % chunks;
-        GroupStates total;
+        GroupStates& total = walker.total();
         span.fold_chunk(walker, partition_.group(group), chunk, total);
         std::memcpy(at(group, chunk), &total, bytes_);
       });
@@ -143,7 +143,7 @@ class Span {
       walker.scan(group, start_of(first), start_of(last), &carry, nullptr);
       first = last;
     }
-    GroupStates running;
+    GroupStates& running = walker.running();
     for (i64 chunk = first; chunk < last; ++chunk) {
       kernels.clear(&running, group.states);
       walker.scan(group, start_of(chunk), start_of(chunk + 1), &running, &carry);

@@ -24,12 +24,6 @@ Walker::Walker(const Partition& partition)
       kernels_(partition.kernels),
       block_(problem_) {}
 
-std::byte* Walker::buffer(Operand operand) {
-  if (operand < kMoreResults) return buffer_[operand == kSeed ? kInput : operand].bytes;
-  if (!more_buffers_) more_buffers_.emplace((kOperands - kMoreResults) * sizeof(Buffer));
-  return more_buffers_->data() + (operand - kMoreResults) * sizeof(Buffer);
-}
-
 Window Walker::window(Operand operand, const Group& group, i64 place) const {
   const plan::Dims& axis = problem_.axis;
   const i64 along = axis.back().stride[operand];
@@ -133,7 +127,7 @@ Plane Walker::gather(Operand operand, const Group& group, i64 place, i64 count) 
 // operand's own buffer, as the next operand may need the spare one.
 Plane Walker::convert(Operand operand, Plane plane, i64 rows, i64 width) {
   const Plane own{buffer(operand), width};
-  const Plane spare{spare_.bytes, width};
+  const Plane spare{spare_buffer(), width};
   plan::Dtype dtype = problem_.dtype[operand];
   for (const plan::Dtype next :
        {problem_.casts(operand) ? problem_.element : dtype, kernels_.dtype[operand]}) {
@@ -174,7 +168,7 @@ void Walker::deliver(Operand operand, Plane plane, Window target, i64 rows, i64 
     if (kernels_.dtype[operand] == plan::Dtype::kLong && !(kernels_.laws & kWrapping))
       clamp_to(problem_.element, plane, rows * width);
     const Plane cast =
-        target.step == 1 ? Plane{target.data, target.row_stride} : Plane{spare_.bytes, width};
+        target.step == 1 ? Plane{target.data, target.row_stride} : Plane{spare_buffer(), width};
     convert_plane(cast, dtype, plane, kernels_.dtype[operand], rows, width);
     plane = cast;
   }
@@ -224,8 +218,8 @@ void Walker::start(const Group& group, i64 segment, void* states) {
   const Window from = end_window(kSeed, group, segment);
   Plane& plane = block_.plane[kSeed] = end_plane(kSeed, from);
   if (partition_.staged[kSeed]) {
-    copy_window({spare_.bytes, 0, 1}, from, 1, group.lines, size_of(problem_.dtype[kSeed]));
-    plane.data = convert(kSeed, {spare_.bytes, 0}, 1, group.lines).data;
+    copy_window({spare_buffer(), 0, 1}, from, 1, group.lines, size_of(problem_.dtype[kSeed]));
+    plane.data = convert(kSeed, {spare_buffer(), 0}, 1, group.lines).data;
   }
   shape_ends(group);
   kernels_.seed(block_, states);

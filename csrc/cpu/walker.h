@@ -2,11 +2,8 @@
 // need it, and calls the loops.
 #pragma once
 
-#include <optional>
-
-#include "cpu/host.h"
 #include "cpu/partition.h"
-#include "cpu/staging.h"
+#include "cpu/workspace.h"
 
 namespace lanefold::cpu {
 
@@ -20,6 +17,10 @@ class Walker {
   void fold(const Group& group, i64 begin, i64 end, void* states);
   void scan(const Group& group, i64 begin, i64 end, void* states, const void* carries);
   void finish(const Group& group, i64 segment, const void* states);
+
+  // Room for the caller's states. The walker touches it only when it is passed to the above.
+  GroupStates& total() { return workspace_->total; }
+  GroupStates& running() { return workspace_->running; }
 
  private:
   // Calls `visit(operand)` for each result that there is, the state aside.
@@ -43,7 +44,8 @@ class Walker {
   // Takes a result from where the loop left it to its tensor.
   void deliver(Operand operand, Plane plane, Window target, i64 rows, i64 width);
 
-  std::byte* buffer(Operand operand);
+  std::byte* buffer(Operand operand) { return workspace_->staged[operand].bytes; }
+  std::byte* spare_buffer() { return workspace_->spare.bytes; }
   Window window(Operand operand, const Group& group, i64 place) const;
   Window end_window(Operand operand, const Group& group, i64 segment) const;
   // For the loops that seed and finish states.
@@ -54,10 +56,7 @@ class Walker {
   const plan::Problem& problem_;
   const Kernels& kernels_;
   Block block_;
-  // Seeds and states are staged while no input is.
-  std::array<Buffer, kSeed> buffer_;
-  Buffer spare_;
-  std::optional<Scratch> more_buffers_;  // for a program's operands
+  WorkspaceLoan workspace_;
 };
 
 }  // namespace lanefold::cpu

@@ -1,16 +1,48 @@
 // Checks the CPU back end against serial loops, with no torch, so that it can run on any processor
-// that qemu has. Every fold meets every dtype in each layout.
+// that qemu has. Every fold meets every dtype in each layout, on threads with small stacks.
+#include <pthread.h>
+
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <list>
 #include <random>
-#include <thread>
 #include <vector>
 
 #include "cpu/compiled.h"
 #include "cpu/host.h"
 #include "cpu/kernels.h"
 #include "cpu/run.h"
+
+namespace {
+
+// A thread with a quarter of the stack that macOS gives one. The guard below the stack is so deep
+// that no frame can step over it.
+class SmallThread {
+ public:
+  explicit SmallThread(std::function<void()> work) : work_(std::move(work)) {
+    const auto start = [](void* self) -> void* {
+      static_cast<SmallThread*>(self)->work_();
+      return nullptr;
+    };
+    pthread_attr_t attributes;
+    if (pthread_attr_init(&attributes) != 0 ||
+        pthread_attr_setstacksize(&attributes, 128 << 10) != 0 ||
+        pthread_attr_setguardsize(&attributes, 1 << 20) != 0 ||
+        pthread_create(&thread_, &attributes, start, this) != 0)
+      std::abort();
+    pthread_attr_destroy(&attributes);
+  }
+  SmallThread(const SmallThread&) = delete;
+  SmallThread& operator=(const SmallThread&) = delete;
+  ~SmallThread() { pthread_join(thread_, nullptr); }
+
+ private:
+  std::function<void()> work_;
+  pthread_t thread_{};
+};
+
+}  // namespace
 
 namespace lanefold::cpu {
 
@@ -30,11 +62,9 @@ const InstructionSet& instruction_set() {
 int thread_count() { return 3; }
 
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
-  std::vector<std::thread> pool;
-  pool.reserve(threads);
+  std::list<SmallThread> pool;
   for (int k = 0; k < threads; ++k)
-    pool.emplace_back(work, count * k / threads, count * (k + 1) / threads);
-  for (std::thread& thread : pool) thread.join();
+    pool.emplace_back([&, k] { work(count * k / threads, count * (k + 1) / threads); });
 }
 
 Scratch::Scratch(i64 bytes) : data_(static_cast<std::byte*>(std::malloc(bytes)), std::free) {}
@@ -202,11 +232,7 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
   return true;
 }
 
-}  // namespace
-}  // namespace lanefold
-
-int main() {  // NOLINT(bugprone-exception-escape)
-  using namespace lanefold;
+int check_all() {
 #define LF_FOLD(name, job, takes) std::tuple{Fold::k##name, #name, plan::Takes::k##takes},
 #define LF_DTYPE(name, type) std::pair{Dtype::k##name, #name},
   int passed = 0;
@@ -236,4 +262,11 @@ int main() {  // NOLINT(bugprone-exception-escape)
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed == 0 ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace lanefold
+
+int main() {  // NOLINT(bugprone-exception-escape)
+  const SmallThread thread([] { std::exit(lanefold::check_all()); });
 }
