@@ -17,12 +17,10 @@ FLAGS = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden",
 # GCC's own AVX-512 headers set off the last of these.
 SIMD_FLAGS = ["-ftree-vectorize", "-fwrapv", "-fno-strict-aliasing", "-Wno-uninitialized"]
 
-# Without OpenMP, at::parallel_for is serial.
-HOST_FLAGS, LINK_FLAGS = ["-fopenmp"], ["-fopenmp", "-ldl"]
+HOST_FLAGS: list[str] = []
+LINK_FLAGS = ["-ldl"]
 if platform.system() == "Darwin":
     FLAGS.append("-mmacosx-version-min=14.0")
-    # Apple's clang has no OpenMP runtime. torch ships the header, and will have loaded its own.
-    HOST_FLAGS, LINK_FLAGS = ["-Xclang", "-fopenmp"], ["-undefined", "dynamic_lookup"]
 
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":

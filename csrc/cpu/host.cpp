@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
+#include <torch/csrc/stable/ops.h>
 
 #include "cpu/kernels.h"
 #include "plan/arithmetic.h"
@@ -34,8 +35,10 @@ const InstructionSet& instruction_set() {
 
 int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
+// at::parallel_for is a template that would call OpenMP from this library, and a process may hold
+// several OpenMP runtimes. This one runs inside torch, and so on torch's own threads.
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
-  at::parallel_for(0, count, plan::ceil_div(count, threads), work);
+  torch::stable::parallel_for(0, count, plan::ceil_div(count, threads), work);
 }
 
 void compile(const std::string& source, const std::string& flags, const std::string& path) {
