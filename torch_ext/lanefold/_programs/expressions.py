@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lanefold._transfer import to_device
+
 Number = bool | int | float
 
 COMPARISONS = ("lt", "le", "eq", "ne")
@@ -148,7 +150,7 @@ def evaluate(
             value = numbers[node.value] if node.op == "number" else node.value
             wide = torch.float64 if node.dtype.is_floating_point else torch.int64
             value = torch.scalar_tensor(value, dtype=wide, device="cpu")
-            done[node] = value.to(node.dtype).to(device, non_blocking=True)
+            done[node] = to_device(value.to(node.dtype), device)
         elif node.op == "to":
             done[node] = args[0].to(node.dtype)
         elif node.op in ("div", "fmod") and not node.dtype.is_floating_point:

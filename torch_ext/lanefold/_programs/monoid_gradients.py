@@ -17,6 +17,7 @@ from lanefold._programs.call import Call, Operands
 from lanefold._programs.expressions import Expr, Function, evaluate, slopes, widened
 from lanefold._programs.recurrences import Path, solve
 from lanefold._programs.source import rounded
+from lanefold._transfer import to_device
 
 Gradient = Tensor | None
 
@@ -123,11 +124,7 @@ class MonoidGradients:
         )
 
     def _as_end(self, x: Tensor) -> Tensor:
-        return (
-            x.to(self.device, non_blocking=True)
-            .expand(self.given_end_shape)
-            .reshape(self.end_shape)
-        )
+        return to_device(x, self.device).expand(self.given_end_shape).reshape(self.end_shape)
 
     def _evaluate_map(self, exprs: Sequence[Expr]) -> list[Tensor]:
         return evaluate(

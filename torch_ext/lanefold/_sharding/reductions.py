@@ -21,6 +21,7 @@ from lanefold._sharding.states import (
     widest,
     with_slopes,
 )
+from lanefold._transfer import to_device
 from lanefold._types import MinMax, ValuesIndices
 
 # This shard's states, and the way from everyone's to the results.
@@ -173,7 +174,7 @@ def _position(s: _Shard) -> Plan:
         return [place] if s.name.startswith("arg") else [value, place]
 
     x = s.x.detach() if s.name.startswith("arg") else s.x
-    return [*s.fold(op, x), torch.tensor(box).to(s.x.device, non_blocking=True)], merge
+    return [*s.fold(op, x), to_device(torch.tensor(box), s.x.device)], merge
 
 
 def _moments(s: _Shard) -> Plan:
