@@ -165,6 +165,7 @@ def test_positions_past_2_to_the_32(backend):
     assert lanefold.cumsum(x, 0, out=x)[-3:].tolist() == [1, 1, 2]
 
 
+@pytest.mark.slow
 def test_offsets_past_2_to_the_32(backend):
     # Only the pages that are touched exist.
     x = torch.empty(2**32 + 2**20, dtype=torch.uint8, device=backend.device)
