@@ -36,6 +36,13 @@ def wrapper(case: Case, x: Tensor) -> Contender:
     return Contender(partial(getattr(lanefold, case.op), x, **case.keywords()))
 
 
+def first_call(case: Case, device: torch.device) -> None:
+    """Compiles the case's kernels, which depend on its layout and not on its values."""
+    layout = case.make_input(torch.device("meta"))
+    x = torch.empty_strided(layout.shape, layout.stride(), dtype=case.dtype, device=device)
+    wrapper(case, x).call()
+
+
 def torch_ops(case: Case, x: Tensor) -> Contender:
     packet = getattr(torch.ops.lanefold, case.op)
     op = packet.dim if case.op in ("max", "min") and case.dims else packet.default
@@ -51,7 +58,8 @@ def backward(ours: bool, case: Case, x: Tensor) -> Contender | None:
     if not result.requires_grad:
         return None
     gradient = torch.ones_like(result)
-    return Contender(partial(torch.autograd.grad, result, leaf, gradient, retain_graph=True))
+    call = partial(torch.autograd.grad, result, leaf, gradient, retain_graph=True)
+    return Contender(call, capturable=False)  # It runs on the stream of the forward pass.
 
 
 def compiled(case: Case, x: Tensor) -> Contender:
@@ -130,7 +138,8 @@ MAKERS: dict[str, Callable[[Case, Tensor], Contender | None]] = {
     "stock": stock,
     "compile": compiled,
     "numpy": numpy,
-    "cub": cub.contender,
+    "cub": partial(cub.contender, "cub"),
+    "cub.stable": partial(cub.contender, "cub_stable"),
     "mlx": mlx,
     "floor": floor,
     "lanefold": swapped,

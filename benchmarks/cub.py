@@ -16,7 +16,8 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL(str(cub_library.build()))
 
 
-def contender(case: Case, x: Tensor) -> Contender | None:
+def contender(prefix: str, case: Case, x: Tensor) -> Contender | None:
+    """The prefix is "cub", or "cub_stable" for the scan that gives the same bits on every run."""
     along_rows = not case.dims or [dim % x.dim() for dim in case.dims] == [x.dim() - 1]
     length = x.shape[-1] if case.dims else x.numel()
     rows = x.numel() // length
@@ -25,16 +26,20 @@ def contender(case: Case, x: Tensor) -> Contender | None:
     if not (x.is_cuda and served and along_rows and plain and x.numel() < 2**31):
         return None
 
-    algorithm = getattr(library(), f"cub_{case.op}")
+    algorithm = getattr(library(), f"{prefix}_{case.op}", None)
+    if algorithm is None:
+        return None
     pointer, count = ctypes.c_void_p, ctypes.c_int
     algorithm.argtypes = [pointer, pointer, pointer, pointer, count, count, pointer]
     out = x.new_empty(x.numel() if case.op == "cumsum" else rows)
-    size = ctypes.c_size_t()
-    rest = (x.data_ptr(), out.data_ptr(), rows, length, torch.cuda.current_stream().cuda_stream)
+    size, index = ctypes.c_size_t(), x.device.index
+    rest = (x.data_ptr(), out.data_ptr(), rows, length)
 
     def call(scratch: Tensor | None) -> Tensor:
         address = None if scratch is None else scratch.data_ptr()
-        if status := algorithm(address, ctypes.byref(size), *rest):
+        # A graph captures on a stream of its own. The public way to ask for it takes microseconds.
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if status := algorithm(address, ctypes.byref(size), *rest, stream):
             raise RuntimeError(f"CUB failed with CUDA error {status}")
         return out
 
