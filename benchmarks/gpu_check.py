@@ -25,6 +25,8 @@ MOST_TELLING = [
     EACH_KERNEL,
     "tests/test_header_on_cuda.py",
     "tests/test_cuda_runtime.py",
+    "tests/test_scratch.py",
+    "tests/test_known_answers.py",
     "tests/test_models.py",
     "tests/test_own_monoids.py",
     "tests/test_map_reduce.py",

@@ -16,8 +16,7 @@ from benchmarks.tables import csv_rows
 from benchmarks.timing import Contender, device_seconds, print_row, race
 
 ALTERNATIVES = [
-    *("threads=128,staged_bytes=320", "staged_bytes=100"),
-    *("resident_threads=1024", "resident_threads=1536"),
+    *("threads=128,staged_bytes=320", "staged_bytes=100", "resident_threads=1024"),
     *("stream_blocks=2", "fanout=16", "least_fanout=16", "column_bytes=256"),
     *("row_loads=4", "column_loads=4", "costly_trips=1", "unsplit_trips=16", "split_blocks=1056"),
 ]

@@ -1,5 +1,7 @@
 """Building, caching and launching kernels."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,8 +29,8 @@ def compiles(monkeypatch):
     return names
 
 
-def total(cache, count=100):
-    with emulate("cuda", cache=cache):
+def total(cache, count=100, **settings):
+    with emulate("cuda", cache=cache, checks_kernels=False, **settings):
         return lanefold.sum(torch.ones(count)).item()
 
 
@@ -48,6 +50,73 @@ def test_a_damaged_entry_is_a_miss(tmp_path, compiles, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert total(tmp_path / "second") == 100
     assert len(compiles) == 2
+
+
+def test_a_patch_release_of_nvrtc_compiles_afresh(tmp_path, compiles):
+    assert [total(tmp_path, nvrtc_patch=patch) for patch in (48, 88)] == [100, 100]
+    assert len(compiles) == 2
+
+
+def test_an_entry_does_not_hold_the_source(tmp_path):
+    total(tmp_path)
+    (entry,) = tmp_path.iterdir()
+    assert b"struct Config" not in entry.read_bytes()
+
+
+def test_the_cache_drops_what_has_gone_unused_the_longest(tmp_path):
+    total(tmp_path / "first")
+    cache = shutil.copytree(tmp_path / "first", tmp_path / "second")
+    (used,) = cache.iterdir()
+    os.utime(used, (1, 1))
+    old, newer, foreign = (
+        cache / name for name in ("0" * 32 + ".lanefold", "1" * 32 + ".lanefold", "weights")
+    )
+    for path, time in ((foreign, 2), (old, 3), (newer, 4)):
+        with path.open("wb") as file:
+            file.truncate(200 << 20)
+        os.utime(path, (time, time))
+    assert [total(cache), total(cache, 101)] == [100, 101]
+    assert [path.exists() for path in (used, old, newer, foreign)] == [True, False, True, True]
+
+
+def test_a_kernel_that_did_not_compile_is_not_tried_again(tmp_path, monkeypatch):
+    real, names = compiler.compile_kernel, []
+
+    def fail(platform, source, name, path):
+        names.append(platform)
+        return real(platform, "#error planted\n" + source, name, path)
+
+    monkeypatch.setattr(compiler, "compile_kernel", fail)
+    for platform in ("cuda", "metal"):
+        for count in (100, 100, 104):
+            with emulate(platform, cache=tmp_path), pytest.raises(RuntimeError, match="planted"):
+                lanefold.sum(torch.ones(count))
+    assert names == ["cuda", "metal"]
+
+
+def test_a_plan_is_reused_only_for_the_same_call():
+    flat = torch.randint(-8, 9, (1300,)).float()
+    with emulate("cuda"):
+        for start, step, initial in [(0, 1, 1), (1, 1, 1), (0, 2, 1), (0, 1, 2), (4, 1, 1)]:
+            x = flat[start::step][:600].view(3, 200)
+            assert_equal(lanefold.cumsum(x, 1, initial=initial), x.cumsum(1) + initial)
+            assert_equal(lanefold.cumsum(x, 1, reverse=True), x.flip(1).cumsum(1).flip(1))
+            torch.testing.assert_close(
+                lanefold.var(x, 1, correction=initial), x.var(1, correction=initial)
+            )
+
+
+def test_a_kernel_takes_37_dims_that_cannot_be_merged():
+    def total(rank):
+        with emulate("cuda", executes=False) as gpu:
+            lanefold.sum(
+                torch.empty(rank + 1).as_strided([2] * rank, [1] * rank), list(range(1, rank))
+            )
+        return gpu.launches[0].constant("AxisRank")
+
+    assert total(37) == "36"
+    with pytest.raises((ValueError, RuntimeError), match="more dims that cannot be merged"):
+        total(38)
 
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path):
@@ -80,13 +149,18 @@ def test_a_failed_build_of_a_later_pass_leaves_the_input_whole(tmp_path, monkeyp
                 x.cumsum_(0)
         assert not gpu.launches
         assert lanefold.stats()["cumsum"].handed_back == {"kernel did not build": 1}
-        assert_equal(x, lanefold.cumsum(torch.ones(5000), 0))
+        assert_equal(x, torch.ones(5000).cumsum(0))
 
 
 @needs_nvrtc
 def test_nvrtc_errors_carry_the_log():
     with pytest.raises(RuntimeError, match='identifier "missing" is undefined'):
         nvrtc.build("__global__ void f() { missing(); }", 90)
+
+
+@needs_nvrtc
+def test_ptx_names_the_patch_release_of_nvrtc():
+    assert re.search(rb"V\d+\.\d+\.\d+", nvrtc.build("", 990))
 
 
 @needs_nvrtc

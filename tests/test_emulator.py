@@ -69,8 +69,8 @@ def test_waiting_for_a_block_that_may_not_have_started_deadlocks():
         }}"""
     with pytest.raises(RuntimeError, match="deadlock"):
         run(chain.format("b"), blocks=20)
-    out, _ = run(chain.format("take_ticket((u64*)out)"), blocks=20)
-    assert out[0] == 20
+    out, _ = run(chain.format("take_ticket(out, 20)"), blocks=20)
+    assert out[:42:2].tolist() == [0] + [1] * 20
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_loop_that_never_yields_is_a_deadlock():
 
 def test_orders_are_hostile_and_seeded():
     def order(seed):
-        body = "out[b * 64 + t] = take_ticket((u64*)(out + 1022));"
+        body = "out[b * 64 + t] = take_ticket(out + 1022, 512);"
         return run(body, blocks=8, seed=seed)[0].view(8, 2, 32)
 
     tickets = order(1)

@@ -110,11 +110,70 @@ def test_machine_code_for_sm_90(compiled_case):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("architecture", [75, 120])
-@pytest.mark.parametrize("case", LARGE[::13], ids=name)
-def test_other_architectures(case, architecture):
-    for launch in launches(case):
-        assert nvrtc.machine_code(launch.source, architecture).stack_bytes == 0
+def test_blocks_signal_within_their_gpu_and_fence_only_a_reductions_parts():
+    def text(op):
+        [launch] = launches(cases.Case("", op, (2**20,), torch.float32, (0,)))
+        return nvrtc.machine_code(launch.source, 90).text
+
+    assert "STRONG.GPU" in text("cumsum")
+    assert not re.search("STRONG.SYS|MEMBAR", text("cumsum"))
+    # The emulator cannot miss a fence, and a load through the read-only cache would ignore one.
+    assert re.search(r"(?s)BAR.*MEMBAR.*ATOMG\.E\.INC.*MEMBAR.*BAR.*LDG", text("sum"))
+    assert "CONSTANT" not in text("sum")
+
+
+# A multiprocessor's threads and KiB of shared memory, and the KiB that it must keep in flight:
+# twice what the family's fastest memory delivers to one multiprocessor in 600 ns.
+ARCHITECTURES = {
+    75: (1024, 64, 12),
+    80: (2048, 164, 23),
+    86: (1536, 100, 15),
+    89: (1536, 100, 12),
+    90: (2048, 228, 43),
+    100: (2048, 228, 64),
+    120: (1536, 100, 14),
+}
+
+
+def on_architecture(architecture, config):
+    """The single-pass cumsum, and a share of the other cases that differs between architectures."""
+    step = 1 if config.getoption("all_combinations") else 29
+    turn = list(ARCHITECTURES).index(architecture) * 3 % step
+    return [case for case in LARGE if case.name == "cumsum_1d"] + (LARGE + OTHER_DTYPES)[turn::step]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_no_spills_and_enough_bytes_in_flight(architecture, pytestconfig):
+    threads, shared_kib, kib_in_flight = ARCHITECTURES[architecture]
+    for case in on_architecture(architecture, pytestconfig):
+        planned = launches(case, architecture=architecture)
+        codes = [nvrtc.machine_code(launch.source, architecture) for launch in planned]
+        assert [code.stack_bytes for code in codes] == [0] * len(codes), case
+        main, code = planned[0], codes[0]
+        # From sm_90, the size that the compiler reports includes what the driver reserves.
+        reserved = 1024 if 80 <= architecture < 90 else 0
+        blocks = min(
+            threads // main.threads,
+            65536 // (-(-code.registers // 8) * 8 * main.threads),
+            (shared_kib << 10) // max(code.shared_bytes + reserved, 1),
+        )
+        if re.search("_scan_|_tiles_", main.name):
+            each = math.prod(case.shape) * case.dtype.itemsize / main.blocks
+            each = min(
+                each,
+                int(main.constant("Items"))
+                * int(main.constant("Rounds"))
+                * main.threads
+                * case.dtype.itemsize,
+            )
+        else:
+            pack = int(re.search(r"kInput, \w+, (\d+)>;\n  using First", main.source)[1])
+            each = pack * case.dtype.itemsize * int(main.constant("Items")) * main.threads
+        assert blocks >= 2, case
+        # Only loads wait, and they are but a share of the traffic.
+        read, written = traffic(case, case.make_input(torch.device("meta")))
+        assert blocks * each >= (kib_in_flight << 10) * read / (read + written), case
 
 
 @needs_nvrtc

@@ -119,7 +119,7 @@ def test_the_mapped_tensor_is_never_stored(backend):
 @on_emulators
 def test_a_gpu_reads_each_input_once(backend):
     x, mask = whole(64, 2048), torch.rand(64, 2048) < 0.5
-    with backend.context(shrunk=False, counts_traffic=True) as gpu:
+    with backend.context(shrunk=False, counts_traffic=True, checks_kernels=False) as gpu:
         lanefold.map_reduce(torch.mul, "sum", x, mask, dim=1)
     [launch] = gpu.launches
     assert launch.scratch_bytes == 0

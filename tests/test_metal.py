@@ -1,12 +1,13 @@
-"""The MPS runtime, the known-answer check, and the limits that the Metal emulator enforces."""
+"""The MPS runtime, and the limits that the Metal emulator enforces."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import lanefold
 import pytest
 import torch
 
-from tests.emulator import compiler, emulate
+from tests.emulator import emulate
 from tests.marks import needs_emulator, on_mps
-from tests.reference import assert_equal
 
 
 def run(body, *, declarations="", blocks=1, threads=64):
@@ -22,22 +23,6 @@ def run(body, *, declarations="", blocks=1, threads=64):
     with emulate("metal") as gpu:
         gpu.run_source(source, "planted", blocks, threads, buffers)
     return buffers[1, :32].tolist()
-
-
-@pytest.fixture
-def plant(monkeypatch, tmp_path):
-    """Gives a Metal GPU that has built nothing yet, and whose compiler changes the source."""
-    real = compiler.compile_kernel
-
-    def plant(old, new):
-        def compile_kernel(platform, source, *rest):
-            assert old in source
-            return real(platform, source.replace(old, new), *rest)
-
-        monkeypatch.setattr(compiler, "compile_kernel", compile_kernel)
-        return emulate("metal", cache=tmp_path)
-
-    return plant
 
 
 @needs_emulator
@@ -71,69 +56,10 @@ class TestEmulator:
             lanefold.sum(torch.ones(3, dtype=torch.float64))
 
 
-SHUFFLE = "return metal::simd_shuffle(word, static_cast<u16>(lane));"
-HIGH_WORDS = "for (u32 k = 0; k < sizeof(T) / 4; ++k)"
-
-
 @needs_emulator
-class TestKnownAnswers:
-    @pytest.mark.parametrize(
-        ("op", "dtype", "old", "new"),
-        [
-            ("cumsum", torch.float32, SHUFFLE, "return word;"),
-            ("var", torch.float16, SHUFFLE, "return word;"),
-            ("argmax", torch.int32, "a.position < b.position", "a.position > b.position"),
-            ("sum", torch.int64, HIGH_WORDS, "for (u32 k = 0; k < 1; ++k)"),
-            ("cumprod", torch.bfloat16, "bfloat16_bits(x))", "bfloat16_bits(-x))"),
-            ("cumsum", torch.bool, "+ 1) * C::kFanout - 1;", "+ 1) * C::kFanout - 2;"),
-            ("amax", torch.float32, "a == a ? larger(a, b) : a", "larger(a, b)"),
-        ],
-    )
-    def test_a_kernel_that_is_wrong_never_meets_the_data(self, plant, op, dtype, old, new):
-        x = torch.ones(8, 4096, dtype=dtype)
-        out = getattr(torch, op)(x, 1).fill_(7)
-        with plant(old, new), pytest.raises(RuntimeError, match="failed its known-answer check"):
-            getattr(lanefold, op)(x, 1, out=out)
-        assert (out == 7).all()
-
-    @pytest.mark.parametrize(
-        ("new", "cause"), [("return word;", "known-answer"), ("return missing;", "'missing'")]
-    )
-    def test_the_swap_in_hands_back_and_warns_once(self, plant, new, cause):
-        x = torch.arange(300.0)
-        with plant(SHUFFLE, new) as gpu, lanefold.enabled():
-            with pytest.warns(UserWarning, match=cause) as warned:
-                results = [x.cumsum(0), x.cumsum(0)]
-            assert len(gpu.launches) <= 3
-        assert len(warned) == 1
-        assert_equal(results, [x.cumsum(0)] * 2)
-        assert lanefold.stats()["cumsum"].handed_back == {"kernel did not build": 2}
-
-    def test_the_check_is_small_and_runs_once(self, tmp_path):
-        x = torch.ones(40, 2**15)
-        with emulate("metal", shrunk=False, cache=tmp_path) as gpu:
-            lanefold.sum(x, 1)
-            first = list(gpu.launches)
-            lanefold.sum(x, 1)
-        real = gpu.launches[len(first) :]
-        assert first[-len(real) :] == real
-        assert {launch.source for launch in first[: -len(real)]} == {
-            launch.source for launch in real
-        }
-        assert first[0].blocks < real[0].blocks / 10
-
-    def test_fast_math_does_not_break_nan(self, plant, monkeypatch):
-        monkeypatch.setenv("PYTORCH_MPS_FAST_MATH", "1")
-        with plant("", ""):
-            assert lanefold.argmax(torch.tensor([2, torch.nan, 7, torch.nan])) == 1
-
-    def test_a_compiler_that_ignores_safe_mode_is_caught(self, plant, monkeypatch):
-        monkeypatch.setenv("PYTORCH_MPS_FAST_MATH", "1")
-        with (
-            plant("#pragma METAL fp math_mode(safe)", ""),
-            pytest.raises(RuntimeError, match="NaN"),
-        ):
-            lanefold.argmax(torch.tensor([2, torch.nan, 7, torch.nan]))
+def test_threads_on_their_own_streams_share_a_function():
+    with emulate("metal"), ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lanefold.sum, torch.ones(24, 4000))) == [4000] * 24
 
 
 @needs_emulator

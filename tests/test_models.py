@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from examples import sample_and_train
-from tests.marks import on_hardware
+from tests.marks import on, on_hardware
 
 
 @on_hardware
@@ -81,6 +81,31 @@ def test_a_training_step_has_the_same_gradients(backend):
         torch.testing.assert_close(ours.grad, theirs.grad)
     assert forward["var_mean"].served > 0
     assert lanefold.stats()["cumsum"].served > forward["cumsum"].served > 0
+    assert not any(stats.handed_back for stats in lanefold.stats().values())
+
+
+@on(lambda backend: backend.is_gpu)
+def test_the_example_model_trains_and_samples_the_same_tokens(backend):
+    def train_and_sample():
+        torch.manual_seed(0)
+        model = sample_and_train.Model(vocabulary=50, width=16).to(backend.device)
+        tokens = torch.randint(50, (2, 24), device=backend.device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        losses = []
+        for _ in range(3):
+            optimizer.zero_grad()
+            losses.append(model.loss(tokens))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses), model.sample(tokens[:, :6], 6)
+
+    stock = train_and_sample()
+    with lanefold.enabled():
+        losses, tokens = train_and_sample()
+    assert losses[-1] < losses[0]
+    torch.testing.assert_close(losses, stock[0])
+    assert torch.equal(tokens, stock[1])
+    assert lanefold.stats()["cumsum"].served >= 6
     assert not any(stats.handed_back for stats in lanefold.stats().values())
 
 

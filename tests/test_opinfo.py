@@ -1,5 +1,6 @@
 """torch's own samples, reference inputs and error inputs, with the swap-in on."""
 
+import math
 import random
 import warnings
 
@@ -11,8 +12,8 @@ from tests.inputs import COMPLEXES, DTYPES, OPS, accepts
 from tests.reference import as_tuple
 
 pytestmark = pytest.mark.slow
-# Each sample on a GPU may compile a kernel.
-GPU_SHARE = 0.02
+# Of the samples that an emulator runs without --all-combinations. Each may compile a kernel.
+EMULATED_SHARE = 0.02
 
 
 def op_infos(op):
@@ -72,16 +73,14 @@ def is_ours(op, sample):
     return x.numel() > 0 and (not x.is_complex() or accepts(op, x.dtype))
 
 
-def test_samples_agree_with_stock_and_are_served(backend):
-    chooser = random.Random(0)
-    served = []
-    for op in OPS:
-        for info, sample in samples(op, backend):
-            if not backend.is_gpu or chooser.random() < GPU_SHARE:
-                was_served = check_sample(info, sample)
-                assert was_served or not is_ours(op, sample), sample
-                served += [was_served] * (sample.input.numel() > 0)
-    assert len(served) > 50 if backend.is_gpu else sum(served) > 0.95 * len(served)
+@pytest.mark.parametrize("op", OPS)
+def test_samples_agree_with_stock_and_are_served(backend, op, pytestconfig):
+    chosen = list(samples(op, backend))
+    if backend.emulated and not pytestconfig.getoption("all_combinations"):
+        chosen = random.Random(0).sample(chosen, math.ceil(EMULATED_SHARE * len(chosen)))
+    assert chosen
+    for info, sample in chosen:
+        assert check_sample(info, sample) or not is_ours(op, sample), sample
 
 
 @pytest.mark.parametrize("op", OPS)

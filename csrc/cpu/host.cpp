@@ -8,6 +8,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "cpu/kernels.h"
+#include "jit/error.h"
 #include "plan/arithmetic.h"
 
 namespace lanefold::cpu {
@@ -45,6 +46,7 @@ void compile(const std::string& source, const std::string& flags, const std::str
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("lanefold::_compile", "");
   torch::jit::Stack stack{source, flags, path};
   op.callBoxed(stack);
+  if (!stack.back().isNone()) throw jit::BuildError(stack.back().toStringRef());
 }
 
 Scratch::Scratch(i64 bytes) {

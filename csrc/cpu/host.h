@@ -16,7 +16,7 @@ int thread_count();
 // Cuts [0, count) into one range for each of at most `threads` threads.
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work);
 
-// Builds a shared library with the host's compiler. Throws with the compiler's log.
+// Builds a shared library with the host's compiler. Throws jit::BuildError with its log.
 void compile(const std::string& source, const std::string& flags, const std::string& path);
 
 // Memory from torch's allocator, aligned for any vector.

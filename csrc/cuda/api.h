@@ -14,12 +14,17 @@ using Handle = void*;
 // Every entry point but nvrtcGetErrorString returns a status, which is 0 for success.
 struct Driver {
   static constexpr int kMultiprocessorCount = 16;
+  static constexpr int kMaxThreadsPerMultiprocessor = 39;
   static constexpr int kComputeCapabilityMajor = 75;
   static constexpr int kComputeCapabilityMinor = 76;
+  static constexpr int kMaxSharedMemoryPerMultiprocessor = 81;
+  static constexpr int kReservedSharedMemoryPerBlock = 111;
   static constexpr int kCaptureModeRelaxed = 2;
+  static constexpr int kOutOfMemory = 2;
 
   Library library;
   LF_IMPORT(cuInit, unsigned flags);
+  LF_IMPORT(cuDriverGetVersion, int* version);
   LF_IMPORT(cuGetErrorString, int status, const char** text);
   LF_IMPORT(cuDeviceGet, int* device, int ordinal);
   LF_IMPORT(cuDeviceGetAttribute, int* value, int attribute, int device);
@@ -27,6 +32,9 @@ struct Driver {
   LF_IMPORT(cuCtxGetCurrent, Handle* context);
   LF_IMPORT(cuCtxSetCurrent, Handle context);
   LF_IMPORT(cuThreadExchangeStreamCaptureMode, int* mode);
+  LF_IMPORT(cuStreamIsCapturing, Handle stream, int* status);
+  LF_IMPORT(cuStreamGetId, Handle stream, unsigned long long* id);
+  LF_IMPORT(cuStreamSynchronize, Handle stream);
   LF_IMPORT(cuModuleLoadData, Handle* module, const void* image);
   LF_IMPORT(cuModuleGetFunction, Handle* function, Handle module, const char* name);
   LF_IMPORT(cuMemsetD8Async, void* data, unsigned char value, size_t bytes, Handle stream);
@@ -37,7 +45,6 @@ struct Driver {
 
 struct Nvrtc {
   Library library;
-  LF_IMPORT(nvrtcVersion, int* major, int* minor);
   LF_IMPORT(nvrtcGetNumSupportedArchs, int* count);
   LF_IMPORT(nvrtcGetSupportedArchs, int* architectures);
   LF_IMPORT(nvrtcCreateProgram, Handle* program, const char* source, const char* name, int headers,

@@ -14,16 +14,24 @@ class Compiler {
   Compiler(const std::string& nvrtc_library, jit::DiskCache cache);
 
   // Machine code for `architecture` (90 for sm_90) or, if this NVRTC is older than the GPU, PTX for
-  // the driver to finish. Throws BuildError with the compiler's log.
+  // the driver to finish. Throws LastingError with the compiler's log.
   std::string compile(const std::string& source, const std::string& name, int architecture) const;
+
+  // Throws LastingError if this NVRTC has dropped the architecture.
+  std::string target(int architecture) const;
+  // All that goes into the image of this source.
+  std::string key(const std::string& source, int architecture) const;
+  const jit::DiskCache& cache() const { return cache_; }
 
  private:
   void check(int status) const;
+  std::string translate(const std::string& source, const std::string& name,
+                        const std::string& target) const;
 
   Nvrtc nvrtc_;
   jit::DiskCache cache_;
-  std::string version_;
   std::vector<int> architectures_;
+  std::string release_;
 };
 
 }  // namespace lanefold::cuda

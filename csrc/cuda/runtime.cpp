@@ -1,8 +1,15 @@
 #include "cuda/runtime.h"
 
 #include <algorithm>
+#include <memory>
 
 namespace lanefold::cuda {
+namespace {
+
+// The kernels need the memory model and the scheduling of threads that came with Volta.
+constexpr int kOldestArchitecture = 70;
+
+}  // namespace
 
 template <class Error>
 void Runtime::check(int status) const {
@@ -23,9 +30,20 @@ Runtime::Runtime(const std::string& driver_library, Compiler compiler, int ordin
     check(driver_.cuDeviceGetAttribute(&value, which, device));
     return value;
   };
-  device_.multiprocessors = attribute(Driver::kMultiprocessorCount);
   architecture_ =
       10 * attribute(Driver::kComputeCapabilityMajor) + attribute(Driver::kComputeCapabilityMinor);
+  if (architecture_ < kOldestArchitecture) {
+    throw std::runtime_error("it is sm_" + std::to_string(architecture_) +
+                             ", and the kernels need sm_" + std::to_string(kOldestArchitecture) +
+                             " or later");
+  }
+  compiler_.target(architecture_);
+  check(driver_.cuDriverGetVersion(&driver_version_));
+  device_.multiprocessors = attribute(Driver::kMultiprocessorCount);
+  device_.multiprocessor_threads = attribute(Driver::kMaxThreadsPerMultiprocessor);
+  device_.multiprocessor_shared_bytes = attribute(Driver::kMaxSharedMemoryPerMultiprocessor);
+  device_.reserved_shared_bytes = attribute(Driver::kReservedSharedMemoryPerBlock);
+  plan::fit_tiles(device_);
 }
 
 std::string_view Runtime::library() const {
@@ -46,15 +64,15 @@ void Runtime::bind_context() const {
 gpu::Function Runtime::build(const std::string& source, const std::string& name) {
   const std::string image = compiler_.compile(source, name, architecture_);
   bind_context();
-  // Loading allocates, which a graph capture would otherwise forbid.
-  int mode = Driver::kCaptureModeRelaxed;
-  check(driver_.cuThreadExchangeStreamCaptureMode(&mode));
   Handle module = nullptr;
   Handle function = nullptr;
-  int status = driver_.cuModuleLoadData(&module, image.c_str());
-  if (status == 0) status = driver_.cuModuleGetFunction(&function, module, name.c_str());
-  check(driver_.cuThreadExchangeStreamCaptureMode(&mode));
-  check<jit::BuildError>(status);
+  int status = 0;
+  beside_captures([&] {
+    status = driver_.cuModuleLoadData(&module, image.c_str());
+    if (status == 0) status = driver_.cuModuleGetFunction(&function, module, name.c_str());
+  });
+  status == Driver::kOutOfMemory ? check<jit::BuildError>(status)
+                                 : check<jit::LastingError>(status);
   return function;
 }
 
@@ -73,6 +91,44 @@ void Runtime::launch(gpu::Function function, i64 blocks, int threads, gpu::Buffe
                                   const_cast<i64*>(arguments.data())};
   check(driver_.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters.data(),
                                nullptr));
+}
+
+bool Runtime::is_capturing(gpu::Stream stream) {
+  bind_context();
+  int status = 0;
+  check(driver_.cuStreamIsCapturing(stream, &status));
+  return status != 0;
+}
+
+u64 Runtime::id_of(gpu::Stream stream) {
+  unsigned long long id = 0;
+  check(driver_.cuStreamGetId(stream, &id));
+  return id;
+}
+
+void Runtime::wait(gpu::Stream stream) { check(driver_.cuStreamSynchronize(stream)); }
+
+// While any thread captures a graph, the default mode forbids every thread to allocate or to wait.
+void Runtime::beside_captures(const std::function<void()>& work) {
+  int mode = Driver::kCaptureModeRelaxed;
+  check(driver_.cuThreadExchangeStreamCaptureMode(&mode));
+  const std::unique_ptr<int, int (*)(int*)> restorer(&mode,
+                                                     driver_.cuThreadExchangeStreamCaptureMode);
+  work();
+}
+
+// The driver finishes PTX, so it has a part in the verdict.
+std::string Runtime::verdict_key(const std::string& source) const {
+  return "verdict on sm_" + std::to_string(architecture_) + " under driver " +
+         std::to_string(driver_version_) + "\n" + compiler_.key(source, architecture_);
+}
+
+std::optional<std::string> Runtime::recall_verdict(const std::string& source) const {
+  return compiler_.cache().find(verdict_key(source));
+}
+
+void Runtime::keep_verdict(const std::string& source, const std::string& verdict) const {
+  compiler_.cache().keep(verdict_key(source), verdict);
 }
 
 }  // namespace lanefold::cuda

@@ -101,6 +101,7 @@ std::string entry_source(const plan::KernelSpec& spec) {
   constant("int", "Threads", spec.threads);
   constant("int", "Resident", spec.resident);
   constant("int", "Team", spec.team);
+  constant("bool", "AnyTeam", spec.any_team);
   constant("int", "Items", spec.items);
   constant("int", "Batch", spec.batch);
   constant("int", "Rounds", spec.rounds);

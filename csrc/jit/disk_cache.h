@@ -1,6 +1,7 @@
 // Compiled kernels, kept between processes. Any entry may be deleted at any time.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -12,6 +13,8 @@ std::string contents_of(const std::filesystem::path& file);
 
 class DiskCache {
  public:
+  static constexpr std::uintmax_t kMostBytes = 256 << 20;
+
   // An empty path keeps nothing.
   explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
@@ -20,7 +23,8 @@ class DiskCache {
 
   // The key is all that went into the binary. A damaged entry is a miss.
   std::optional<std::string> find(const std::string& key) const;
-  // Does nothing if the folder cannot be written.
+  // Does nothing if the folder cannot be written. Past kMostBytes, the entries that have gone
+  // unused the longest are deleted.
   void keep(const std::string& key, const std::string& binary) const;
 
  private:

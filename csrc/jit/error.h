@@ -9,4 +9,9 @@ struct BuildError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Trying again in this process would give the same error.
+struct LastingError : BuildError {
+  using BuildError::BuildError;
+};
+
 }  // namespace lanefold::jit

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <exception>
 #include <map>
 #include <mutex>
 #include <optional>
+
+#include "jit/error.h"
 
 namespace lanefold::jit {
 
@@ -10,20 +13,27 @@ namespace lanefold::jit {
 template <class Key, class Value>
 class Once {
  public:
-  // If `make` throws, the next caller tries again.
+  // If `make` throws LastingError, so does every later call. After any other error it runs again.
   template <class Make>
   const Value& get(const Key& key, Make make) {
     std::unique_lock lookup(lookup_);
     Entry& entry = entries_[key];
     lookup.unlock();
     const std::scoped_lock making(entry.making);
-    return entry.value ? *entry.value : entry.value.emplace(make());
+    if (entry.failure) std::rethrow_exception(entry.failure);
+    try {
+      return entry.value ? *entry.value : entry.value.emplace(make());
+    } catch (const LastingError&) {
+      entry.failure = std::current_exception();
+      throw;
+    }
   }
 
  private:
   struct Entry {
     std::mutex making;
     std::optional<Value> value;
+    std::exception_ptr failure;
   };
   std::mutex lookup_;
   std::map<Key, Entry> entries_;

@@ -38,6 +38,17 @@ LF_FN LF_GLOBAL T* scratch_of(Buffers<C> buffers) {
   return reinterpret_cast<LF_GLOBAL T*>(buffers.scratch);
 }
 
+// The threads that share a line. With C::kAnyTeam, C::kTeam is only the most that there may be.
+template <class C>
+LF_FN u32 team_of(LF_CONSTANT Geometry& geometry) {
+  return C::kAnyTeam ? 1U << static_cast<u32>(geometry.team_log) : C::kTeam;
+}
+// n divided by that number.
+template <class C, class I>
+LF_FN I over_team(LF_CONSTANT Geometry& geometry, I n) {
+  return C::kAnyTeam ? n >> static_cast<u32>(geometry.team_log) : n / C::kTeam;
+}
+
 template <class I>
 struct Division {
   I quotient;

@@ -43,11 +43,12 @@ enum Schedule : int {
   kStream,      // a block walks its lines from end to end
   kSplit,       // a block takes one part of the axis, and leaves its total in scratch
   kRescan,      // a block scans one tile from the totals that earlier launches left
-  kSinglePass,  // a block scans one tile from the totals that other blocks publish meanwhile
+  kSinglePass,  // a block takes one part, and the totals of other parts as their blocks leave them
 };
 
-// A scan's scratch begins with a counter, which has a cache line to itself.
-enum : int { kTicketWords = 16 };
+// Scratch begins with counters, which every kernel leaves at zero. A scan has one, with a cache
+// line to itself, and a reduction has one for each group of lines.
+enum : int { kTicketWords = 16, kGroupCounters = 256 };
 
 // Divides numbers below 2^31 by a multiplication (Granlund and Montgomery).
 struct Divisor {
@@ -63,15 +64,21 @@ struct Extent {
 };
 
 struct Geometry {
+  i64 epoch;  // marks what this launch publishes, among what earlier ones left in scratch
   i64 lines;
   i64 length;
-  i64 group_lines;  // the lines of one block
+  Divisor group_lines;  // the lines of one block
   Divisor groups;
   i64 part_length;  // the positions of one part of the axis: a scan's tile, a reduction's chunk
   Divisor parts;
-  i64 level;  // of the tree of tiles, for a launch that totals one
+  i64 level;           // of the tree of tiles, for a launch that totals one
+  i64 parts_team_log;  // the base-2 logarithm of the threads that fold the parts of a reduction's
+                       // line
 
-  Divisor inner;  // for `kDense`: the lines that are interleaved
+  i64 team_log;   // for `C::kAnyTeam`: the base-2 logarithm of the threads that share a line
+  i64 items;      // for `kDense`: the positions of a thread's run,
+  Divisor span;   // those of a tile,
+  Divisor inner;  // and the lines that are interleaved
   i64 segments;
 
   // See `Finish`. The parameter comes as the bits of a Value.

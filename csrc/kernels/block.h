@@ -40,7 +40,8 @@ struct Warp {
 
   // The total, in every lane.
   static LF_FN State reduce(State x, u32 tid) {
-    return shuffle(TeamReduce<Boxed<M>, kWarpSize, kLanes>::reduce_lanes({x}, tid), tid & -kLanes)
+    return shuffle(TeamReduce<Boxed<M>, kWarpSize, kLanes>::reduce_lanes({x}, tid),
+                   tid & ~(kLanes - 1U))
         .value;
   }
 

@@ -87,7 +87,15 @@ struct Carries<Segmented<M>, kLevels> {
   }
 };
 
-// For teams of kTeam threads that lie kStride apart.
+// How far a thread is from the first of those that span `reach` threads, of kMostReach at most.
+template <u32 kMostReach>
+LF_FN u32 rank_within(u32 reach, u32 tid) {
+  // Only a whole block is not a power of two.
+  return (kMostReach & (kMostReach - 1)) == 0 ? tid & (reach - 1) : tid;
+}
+
+// For teams of kTeam threads that lie kStride apart. Where kTeam is a power of two, the whole block
+// may name a smaller one as its `team`, and then gets the bits of a scan that was compiled for it.
 template <class M, int kThreads, int kTeam, int kStride = 1>
 struct TeamScan {
   using State = typename M::State;
@@ -108,10 +116,12 @@ struct TeamScan {
   // The part within a warp. It pushes the first kLaneLevels carries, and returns the inclusive
   // scan.
   template <int N>
-  static LF_FN State scan_lanes(State state, LF_THREAD Carries<M, N>& carries, u32 tid) {
+  static LF_FN State scan_lanes(State state, LF_THREAD Carries<M, N>& carries, u32 tid,
+                                u32 team = kTeam) {
     // At each level, the right half of a group takes the total of the left.
     LF_UNROLL
     for (int level = 0; level < kLaneLevels; ++level) {
+      if (1U << level >= team) break;
       const u32 width = kStride << level;
       const State left = shuffle(state, (tid & ~width) | (width - kStride));
       if ((tid & width) != 0) {
@@ -125,20 +135,23 @@ struct TeamScan {
   // Pushes the first kLevels carries, and returns the team's total to all of it.
   template <int N>
   static LF_FN State scan(State state, LF_THREAD Carries<M, N>& carries, LF_SHARED Shared& shared,
-                          u32 tid) {
-    state = scan_lanes(state, carries, tid);
-    if (kTeam == 1) return state;
-    const u32 last = smaller(tid | (kLanes - 1) * kStride, kRagged ? kThreads - 1U : ~0U);
-    if (kWarps == 1) return shuffle(state, last);
+                          u32 tid, u32 team = kTeam) {
+    state = scan_lanes(state, carries, tid, team);
+    if (team == 1) return state;
+    const u32 lanes = kRagged ? kLanes : smaller(team, u32{kLanes});
+    const u32 last = smaller(tid | (lanes - 1) * kStride, kRagged ? kThreads - 1U : ~0U);
+    if (team <= kLanes) return shuffle(state, last);
 
-    const u32 warp = tid / kPitch % kWarps;
-    LF_SHARED State* totals = shared.warp_total + tid / kReach * kWarps * kStride + tid % kStride;
+    const u32 rank = rank_within<kReach>(team * kStride, tid);
+    const u32 warp = rank / kPitch;
+    LF_SHARED State* totals = shared.warp_total + (tid - rank) / kPitch * kStride + tid % kStride;
     if (tid == last) totals[warp * kStride] = state;
     block_barrier();
     State left = M::identity();
     State total = totals[0];
     LF_UNROLL
     for (u32 k = 1; k < kWarps; ++k) {
+      if (k * kLanes >= team) break;
       if (k == warp) left = total;
       total = M::combine(total, totals[k * kStride]);
     }
@@ -147,7 +160,7 @@ struct TeamScan {
   }
 };
 
-// For teams of kTeam threads that lie kStride apart.
+// For teams of kTeam threads that lie kStride apart, or of `team` as in `TeamScan`.
 template <class M, int kThreads, int kTeam, int kStride = 1>
 struct TeamReduce {
   using State = typename M::State;
@@ -161,12 +174,15 @@ struct TeamReduce {
     State partial[kCrossesWarps ? (kThreads + kPitch - 1) / kPitch * kStride : 1];
   };
 
-  static LF_FN bool leads(u32 tid) { return tid % kReach < kStride; }
+  static LF_FN bool leads(u32 tid, u32 team = kTeam) {
+    return rank_within<kReach>(team * kStride, tid) < kStride;
+  }
 
   // The part within a warp.
-  static LF_FN State reduce_lanes(State state, u32 tid) {
+  static LF_FN State reduce_lanes(State state, u32 tid, u32 team = kTeam) {
     LF_UNROLL
     for (u32 step = kStride; step < kReach && step < kWarpSize; step *= 2) {
+      if (step >= team * kStride) break;
       const State right = shuffle(state, tid + step);
       if (!kRagged || tid + step < kThreads) state = M::combine(state, right);
     }
@@ -174,15 +190,15 @@ struct TeamReduce {
   }
 
   // The team's total, in the thread that `leads` it.
-  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 tid) {
-    state = reduce_lanes(state, tid);
-    if (!kCrossesWarps) return state;
+  static LF_FN State reduce(State state, LF_SHARED Shared& shared, u32 tid, u32 team = kTeam) {
+    state = reduce_lanes(state, tid, team);
+    if (team * kStride <= kPitch) return state;
 
     const u32 slot = tid / kPitch * kStride + tid % kPitch;
     if (tid % kPitch < kStride) shared.partial[slot] = state;
     block_barrier();
-    if (leads(tid)) {
-      for (u32 k = 1; k * kPitch < kReach; ++k) {
+    if (leads(tid, team)) {
+      for (u32 k = 1; k * kPitch < team * kStride; ++k) {
         state = M::combine(state, shared.partial[slot + k * kStride]);
       }
     }

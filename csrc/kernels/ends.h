@@ -35,7 +35,7 @@ struct End {
   static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, Index segment,
                           Array<X, N> values) {
     if (P::kAccess != kEnds) return;
-    constexpr int kPack = P::kAccess == kEnds ? P::kPack : 1;
+    constexpr int kPack = P::kAccess == kEnds && N > 1 ? P::kPack : 1;
     LF_GLOBAL T* to = data_of<P>(buffers) + offset(args, line, segment);
     LF_UNROLL
     for (int first = 0; first < N; first += kPack) {

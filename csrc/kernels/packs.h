@@ -122,7 +122,8 @@ struct Pack {
 
   // The pack is there after the next `await_copies`.
   static LF_FN void copy(LF_SHARED T* to, LF_GLOBAL const T* from) {
-    if (!start_copy<N * kSize>(to, from)) store_shared(to, load(from));
+    if (copies_in_background(N * kSize)) return start_copy<N * kSize>(to, from);
+    store_shared(to, load(from));
   }
 
   static LF_FN Pack gather(LF_GLOBAL const T* from, i64 stride) {

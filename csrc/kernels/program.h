@@ -100,32 +100,32 @@ struct Mover<C, Ports<P...>, S> {
 
 template <class C, class S, class T, class... P>
 struct Strand<C, Ports<P...>, S, T> {
-  template <class Element, class Value>
-  static LF_FN Array<Value, C::kBatch> zip(LF_CONSTANT Args<C>& /*args*/) {
+  template <class Element, class Value, int N>
+  static LF_FN Array<Value, N> zip(LF_CONSTANT Args<C>& /*args*/) {
     return {};
   }
-  template <class Element, class Value, class Column, class... More>
-  static LF_FN Array<Value, C::kBatch> zip(LF_CONSTANT Args<C>& args, Column column, More... more) {
-    Array<Value, C::kBatch> values;
+  template <class Element, class Value, int N, class Column, class... More>
+  static LF_FN Array<Value, N> zip(LF_CONSTANT Args<C>& args, Column column, More... more) {
+    Array<Value, N> values;
     LF_UNROLL
-    for (int b = 0; b < C::kBatch; ++b) {
+    for (int b = 0; b < N; ++b) {
       values.at[b] = mapped<C, Element, Value>(args, column.at[b], more.at[b]...);
     }
     return values;
   }
 
-  template <class Element, class Value>
-  static LF_FN Array<Value, C::kBatch> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                                            Tile<C> tile, Seat seat, int k,
-                                            LF_SHARED const typename S::Shared& stage) {
-    return zip<Element, Value>(
-        args, Reader<C, P>::template read<typename P::Type, Held<typename P::Type>>(
-                  buffers, args, tile, seat, k, S::template Part<P>::of(stage))...);
+  template <class Element, class Value, int N>
+  static LF_FN Array<Value, N> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
+                                    Seat seat, int k, int count,
+                                    LF_SHARED const typename S::Shared& stage) {
+    return zip<Element, Value, N>(
+        args, Reader<C, P>::template read<typename P::Type, Held<typename P::Type>, N>(
+                  buffers, args, tile, seat, k, count, S::template Part<P>::of(stage))...);
   }
 
-  template <class X>
+  template <class X, int N>
   static LF_FN void write(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile, Seat seat,
-                          int k, Array<X, C::kBatch> values, LF_SHARED typename S::Shared& stage) {
+                          int k, Array<X, N> values, LF_SHARED typename S::Shared& stage) {
     in_any_order(
         (Strand<C, P, typename S::template Of<P>>::write(
              buffers, args, tile, seat, k, column_of<P>(values), S::template Part<P>::of(stage)),

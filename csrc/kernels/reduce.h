@@ -1,10 +1,8 @@
 // The reductions. Threads take positions modulo their team's reach, so the monoid must commute.
-// A split reduction leaves a state for each line and part, and `ReduceParts` finishes it.
 #pragma once
 
-#include "kernels/collectives.h"
-#include "kernels/ends.h"
-#include "kernels/stage.h"
+#include "kernels/mover.h"
+#include "kernels/parts.h"
 
 namespace lanefold {
 
@@ -43,7 +41,7 @@ struct Trip {
   }
 };
 
-// What the reduction kernels share: a block's share of the work, and the way out.
+// What the reduction kernels share: a block's share of the work, and its runs.
 template <class C>
 struct Reduction {
   using M = typename C::Monoid;
@@ -117,26 +115,10 @@ struct Reduction {
     return RunFolder<M>::fold(run);
   }
 
-  static LF_FN int packs_before(Index end, Index position, int step) {
-    return static_cast<int>((end - position + step - 1) / step);
-  }
-
-  // Delivers the totals of N adjacent lines.
-  template <int N>
-  static LF_FN void deliver(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, u32 part,
-                            Array<State, N> totals) {
-    if (C::kSchedule == kSplit) {
-      LF_GLOBAL State* parts = scratch_of<State>(buffers);
-      LF_UNROLL
-      for (int k = 0; k < N; ++k)
-        parts[(line + k) * args.geometry.parts.value + part] = totals.at[k];
-      return;
-    }
-    LF_UNROLL
-    for (int k = 0; k < (C::Seed::kPresent ? N : 0); ++k) {
-      totals.at[k] = M::combine(Ends<C>::seed(buffers, args, line + k, 0), totals.at[k]);
-    }
-    Ends<C>::deliver(buffers, args, line, 0, totals);
+  // How many packs begin before `end`, from one at `position` and with a team's worth of `width`
+  // positions from each to the next.
+  static LF_FN int packs_before(LF_CONSTANT Args<C>& args, Index end, Index position, int width) {
+    return over_team<C>(args.geometry, static_cast<int>(end - 1 - position)) / width + 1;
   }
 };
 
@@ -148,41 +130,49 @@ struct ReduceRows {
   using State = typename M::State;
   using Index = typename C::Index;
   using Team = TeamReduce<M, C::kThreads, C::kTeam>;
-  using Shared = typename Team::Shared;
   LF_CONST int kPack = R::kPack;
-  LF_CONST int kStep = C::kTeam * kPack;
+
+  struct Shared {
+    typename Team::Shared team;
+    typename Outlet<C>::Shared outlet;
+  };
 
   static LF_FN State fold_run(LF_CONSTANT Args<C>& args, typename R::Line row, Index position,
-                              int count) {
-    const auto trip = R::trip(args, row, position, kStep, count);
+                              int step, int count) {
+    const auto trip = R::trip(args, row, position, step, count);
     Run<typename M::Value, Index, C::kItems * kPack> run;
     LF_UNROLL
     for (int k = 0; k < C::kItems * kPack; ++k) {
       const int p = k / kPack;
-      R::place(args, run, k, p < count, trip, p, k % kPack, position + p * kStep + k % kPack);
+      R::place(args, run, k, p < count, trip, p, k % kPack, position + p * step + k % kPack);
     }
     return R::fold(args, run, count * kPack);
   }
 
   static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
                         u32 tid, u32 block) {
-    const R share = R::of_block(args.geometry, block);
-    const Index line = share.group * (C::kThreads / C::kTeam) + static_cast<Index>(tid / C::kTeam);
-    const bool real = line < args.geometry.lines;
+    LF_CONSTANT Geometry& geometry = args.geometry;
+    const R share = R::of_block(geometry, block);
+    const u32 team = team_of<C>(geometry);
+    const int step = static_cast<int>(team) * kPack;
+    const Index line = share.group * over_team<C>(geometry, Index{C::kThreads}) +
+                       static_cast<Index>(over_team<C>(geometry, tid));
+    const bool real = line < geometry.lines;
     State total = M::identity();
     if (real) {
       const auto row = R::line_at(buffers, args, line);
-      Index position = share.begin + static_cast<Index>(tid % C::kTeam * kPack);
-      for (; position + (C::kItems - 1) * kStep < share.end; position += C::kItems * kStep) {
-        total = M::combine(total, fold_run(args, row, position, C::kItems));
+      Index position = share.begin + static_cast<Index>((tid & (team - 1)) * kPack);
+      for (; position + (C::kItems - 1) * step < share.end; position += C::kItems * step) {
+        total = M::combine(total, fold_run(args, row, position, step, C::kItems));
       }
       if (position < share.end) {
-        const int count = R::packs_before(share.end, position, kStep);
-        total = M::combine(total, fold_run(args, row, position, count));
+        const int count = R::packs_before(args, share.end, position, kPack);
+        total = M::combine(total, fold_run(args, row, position, step, count));
       }
     }
-    const Array<State, 1> totals{{Team::reduce(total, shared, tid)}};
-    if (real && Team::leads(tid)) R::deliver(buffers, args, line, share.part, totals);
+    const Array<State, 1> totals{{Team::reduce(total, shared.team, tid, team)}};
+    if (real && Team::leads(tid, team)) Outlet<C>::deliver(buffers, args, line, share.part, totals);
+    Outlet<C>::close(buffers, args, shared.outlet, tid, share.group);
   }
 };
 
@@ -194,9 +184,47 @@ struct ReduceColumns {
   using Index = typename C::Index;
   LF_CONST int kPack = R::kPack;
   LF_CONST int kWidth = C::kThreads / C::kTeam;
-  using Totals = Array<typename M::State, kPack>;
+  using State = typename M::State;
+  using Totals = Array<State, kPack>;
   using Team = TeamReduce<M, C::kThreads, C::kTeam, kWidth>;
-  using Shared = typename Team::Shared;
+  // A team has a state in each of this many warps. Shared memory holds those of as many columns of
+  // each pack as fit 16 KiB.
+  LF_CONST int kWarps = C::kThreads / Team::kPitch;
+  LF_CONST int kRoom = (16 << 10) / (kWarps * kWidth * sizeof(State));
+  LF_CONST int kTogether = kRoom >= kPack ? kPack : 1 << (Log2<kRoom / 2 + 1>::kValue);
+
+  struct Shared {
+    State partial[C::kTeam > 1 ? kWarps * kWidth * kTogether : 1];
+    typename Outlet<C>::Shared outlet;
+  };
+
+  // Each line's warps are merged by a thread of its own, so that the merges run side by side.
+  static LF_FN void merge(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                          u32 tid, R share, Totals totals) {
+    constexpr u32 kLines = kWidth * kTogether;
+    LF_UNROLL
+    for (int first = 0; first < kPack; first += kTogether) {
+      if (first > 0) block_barrier();
+      const u32 place = tid % Team::kPitch;
+      LF_UNROLL
+      for (int column = 0; column < kTogether; ++column) {
+        const State state = Team::reduce_lanes(totals.at[first + column], tid);
+        if (place < kWidth)
+          shared.partial[tid / Team::kPitch * kLines + place * kTogether + column] = state;
+      }
+      block_barrier();
+      LF_NO_UNROLL
+      for (u32 n = tid; n < kLines; n += C::kThreads) {
+        Array<State, 1> total{{shared.partial[n]}};
+        for (int warp = 1; warp < kWarps; ++warp) {
+          total.at[0] = M::combine(total.at[0], shared.partial[warp * kLines + n]);
+        }
+        const Index line = share.group * (kWidth * kPack) +
+                           static_cast<Index>(n / kTogether * kPack + first + n % kTogether);
+        if (line < args.geometry.lines) Outlet<C>::deliver(buffers, args, line, share.part, total);
+      }
+    }
+  }
 
   static LF_FN void append_runs(LF_THREAD Totals& totals, LF_CONSTANT Args<C>& args,
                                 typename R::Line columns, Index position, int count) {
@@ -227,16 +255,12 @@ struct ReduceColumns {
         append_runs(totals, args, columns, position, C::kItems);
       }
       if (position < share.end) {
-        append_runs(totals, args, columns, position,
-                    R::packs_before(share.end, position, C::kTeam));
+        append_runs(totals, args, columns, position, R::packs_before(args, share.end, position, 1));
       }
     }
-    LF_UNROLL
-    for (int column = 0; column < kPack; ++column) {
-      if (Team::kCrossesWarps && column > 0) block_barrier();
-      totals.at[column] = Team::reduce(totals.at[column], shared, tid);
-    }
-    if (real && Team::leads(tid)) R::deliver(buffers, args, line, share.part, totals);
+    if (C::kTeam > 1) merge(buffers, args, shared, tid, share, totals);
+    if (C::kTeam == 1 && real) Outlet<C>::deliver(buffers, args, line, share.part, totals);
+    Outlet<C>::close(buffers, args, shared.outlet, tid, share.group);
   }
 };
 
@@ -253,89 +277,78 @@ struct ReduceTiles {
     typename Stage<C, typename C::Input>::Shared input;
     typename Stage<C, typename C::Flags>::Shared flags;
     typename Team::Shared team;
+    typename Outlet<C>::Shared outlet;
   };
 
+  // The state of `count` elements of a run, from its element k.
   static LF_FN State fold_batch(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                                LF_SHARED const Shared& shared, Tile<C> tile, Seat seat, int k) {
-    const auto x =
-        Reader<C, typename C::Input>::template read<typename C::Element, typename M::Value>(
-            buffers, args, tile, seat, k, shared.input);
-    const auto flags = Reader<C, typename C::Flags>::template read<boolean, Index>(
-        buffers, args, tile, seat, k, shared.flags);
+                                LF_SHARED const Shared& shared, Tile<C> tile, Seat seat, int k,
+                                int count) {
+    const auto x = Reader<C, typename C::Input>::template read<typename C::Element,
+                                                               typename M::Value, C::kBatch>(
+        buffers, args, tile, seat, k, count, shared.input);
+    const auto flags = Reader<C, typename C::Flags>::template read<boolean, Index, C::kBatch>(
+        buffers, args, tile, seat, k, count, shared.flags);
     const Index position = tile.position + static_cast<Index>(seat.first) + k;
     Run<typename M::Value, Index, C::kBatch> run;
     LF_UNROLL
     for (int b = 0; b < C::kBatch; ++b) {
-      R::place(run, b, k + b < seat.count, x.at[b], flags.at[b], position + b);
+      R::place(run, b, b < count, x.at[b], flags.at[b], position + b);
     }
-    return R::fold(args, run, smaller(seat.count - k, C::kBatch));
+    return R::fold(args, run, count);
   }
 
-  static LF_FN State append_run(State total, Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                                LF_SHARED const Shared& shared, Tile<C> tile, Seat seat) {
-    // Long lines fill nearly all of their runs, and those need no test for each element.
-    const bool full = C::kTeam * C::kItems > 4 * kWarpSize && seat.count == C::kItems;
-    const Seat whole{seat.line, seat.first, C::kItems};
-    LF_UNROLL
-    for (int k = 0; k < C::kItems; k += C::kBatch) {
-      if (full) total = M::combine(total, fold_batch(buffers, args, shared, tile, whole, k));
-    }
+  // A short line is one batch, which is spared a `combine`.
+  static LF_FN State append(State total, bool is_empty, State batch) {
+    if (is_empty) return batch;
+    return M::combine(total, batch);
+  }
+
+  // Whole batches need no test for each element. `is_empty` says that the total is the identity.
+  static LF_FN State append_run(State total, bool is_empty, Buffers<C> buffers,
+                                LF_CONSTANT Args<C>& args, LF_SHARED const Shared& shared,
+                                Tile<C> tile, Seat seat) {
+    int k = 0;
     LF_NO_UNROLL
-    for (int k = 0; k < (full ? 0 : seat.count); k += C::kBatch) {
-      total = M::combine(total, fold_batch(buffers, args, shared, tile, seat, k));
+    for (; k + C::kBatch <= seat.count; k += C::kBatch) {
+      total = append(total, is_empty && k == 0,
+                     fold_batch(buffers, args, shared, tile, seat, k, C::kBatch));
     }
-    return total;
+    if (k == seat.count) return total;
+    return append(total, is_empty && k == 0,
+                  fold_batch(buffers, args, shared, tile, seat, k, seat.count - k));
   }
 
   static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
                         u32 tid, u32 block) {
-    const R share = R::of_block(args.geometry, block);
+    LF_CONSTANT Geometry& geometry = args.geometry;
+    const R share = R::of_block(geometry, block);
+    const u32 team = team_of<C>(geometry);
+    const Index span = static_cast<Index>(Tile<C>::span(geometry));
     State total = M::identity();
-    for (Index position = share.begin;; position += Index{Tile<C>::kSpan}) {
-      const Tile<C> tile = Tile<C>::at(args.geometry, share.group, position);
+    for (Index position = share.begin;; position += span) {
+      const Tile<C> tile = Tile<C>::at(geometry, share.group, position);
       Loader<C, typename C::Input>::load(buffers, args, tile, shared.input, tid);
       Loader<C, typename C::Flags>::load(buffers, args, tile, shared.flags, tid);
       await_copies();
       block_barrier();
-      // Lines of several tiles have one round.
-      const bool last = C::kRounds > 1 || position + Index{Tile<C>::kSpan} >= share.end;
+      const bool last = C::kAnyTeam || C::kRounds > 1 || position + span >= share.end;
       LF_NO_UNROLL
-      for (u32 round = 0; round < C::kRounds; ++round) {
-        const Seat seat = Tile<C>::seat(tile, tid, round);
-        if (C::kRounds > 1) total = M::identity();
-        total = append_run(total, buffers, args, shared, tile, seat);
+      for (u32 round = 0; round < Tile<C>::rounds(geometry, tile); ++round) {
+        const Seat seat = Tile<C>::seat(geometry, tile, tid, round);
+        if (round > 0) total = M::identity();  // Only lines of one tile go in rounds.
+        total = append_run(total, position == share.begin, buffers, args, shared, tile, seat);
         if (!last) break;
-        const Array<State, 1> totals{{Team::reduce(total, shared.team, tid)}};
-        if (seat.line < tile.lines && Team::leads(tid)) {
-          R::deliver(buffers, args, tile.line + static_cast<Index>(seat.line), share.part, totals);
+        const Array<State, 1> totals{{Team::reduce(total, shared.team, tid, team)}};
+        if (seat.line < tile.lines && Team::leads(tid, team)) {
+          const Index line = tile.line + static_cast<Index>(seat.line);
+          Outlet<C>::deliver(buffers, args, line, share.part, totals);
         }
       }
-      if (last) return;
+      if (last) break;
       block_barrier();
     }
-  }
-};
-
-template <class C>
-struct ReduceParts {
-  using M = typename C::Monoid;
-  using State = typename M::State;
-  using Index = typename C::Index;
-  using Team = TeamReduce<M, C::kThreads, C::kTeam>;
-  using Shared = typename Team::Shared;
-
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
-                        u32 tid, u32 block) {
-    const Index line =
-        static_cast<Index>(block) * (C::kThreads / C::kTeam) + static_cast<Index>(tid / C::kTeam);
-    const u32 count = line < args.geometry.lines ? static_cast<u32>(args.geometry.parts.value) : 0;
-    LF_GLOBAL const State* parts = scratch_of<State>(buffers);
-    State total = M::identity();
-    for (u32 part = tid % C::kTeam; part < count; part += C::kTeam) {
-      total = M::combine(total, parts[i64{line} * count + part]);
-    }
-    const Array<State, 1> totals{{Team::reduce(total, shared, tid)}};
-    if (count > 0 && Team::leads(tid)) Reduction<C>::deliver(buffers, args, line, 0, totals);
+    Outlet<C>::close(buffers, args, shared.outlet, tid, share.group);
   }
 };
 

@@ -32,7 +32,8 @@ struct Scan {
                         u32 tid, u32 block) {
     // Blocks may start in any order. By ticket, each waits only for some that have started.
     if (C::kSchedule == kSinglePass) {
-      if (tid == 0) shared.ticket = take_ticket(scratch_of<u64>(buffers));
+      const i64 blocks = args.geometry.groups.value * args.geometry.parts.value;
+      if (tid == 0) shared.ticket = take_ticket(scratch_of<u32>(buffers), static_cast<u32>(blocks));
       block_barrier();
       block = shared.ticket;
     }
@@ -50,27 +51,28 @@ struct Scan {
 
   static LF_FN void scan_tile(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                               LF_SHARED Shared& shared, u32 tid, u32 group, u32 number) {
-    const Tile<C> tile = Tile<C>::at(args.geometry, static_cast<Index>(group),
-                                     static_cast<Index>(number) * Index{Tile<C>::kSpan});
+    LF_CONSTANT Geometry& geometry = args.geometry;
+    const Index position = static_cast<Index>(number) * static_cast<Index>(Tile<C>::span(geometry));
+    const Tile<C> tile = Tile<C>::at(geometry, static_cast<Index>(group), position);
     Stages<C>::load(buffers, args, tile, shared.stages, tid);
-    Passage passage{tile, Tile<C>::seat(tile, tid, 0), {}};
+    Passage passage{tile, Tile<C>::seat(geometry, tile, tid, 0), {}};
     passage.borders = Passage::find_borders(buffers, args, Passage::position(passage));
     await_copies();
     block_barrier();
 
     LF_NO_UNROLL
-    for (u32 round = 0; round < C::kRounds; ++round) {
-      passage.seat = Tile<C>::seat(tile, tid, round);
+    for (u32 round = 0; round < Tile<C>::rounds(geometry, tile); ++round) {
+      passage.seat = Tile<C>::seat(geometry, tile, tid, round);
       State seed = M::identity();
       if (kSeeded && passage.seat.count > 0)
         seed = Ends<C>::seed(buffers, args, Passage::line(passage), 0);
       Left left = Left::none();
-      const State total =
-          Team::scan(Passage::total(buffers, args, shared.stages, passage), left, shared.team, tid);
+      const State total = Team::scan(Passage::total(buffers, args, shared.stages, passage), left,
+                                     shared.team, tid, team_of<C>(geometry));
       if (C::kLevels > 0) {
         look_back(buffers, args, shared, tid, group, number, total);
         const bool shows =
-            !Passage::kReduces || Passage::kByOffsets || number + 1 == args.geometry.parts.value;
+            !Passage::kReduces || Passage::kByOffsets || number + 1 == geometry.parts.value;
         if (C::kSchedule == kSplit || !shows) return;
         LF_UNROLL
         for (int k = 0; k < C::kLevels; ++k) {

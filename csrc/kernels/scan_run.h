@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/collectives.h"
+#include "kernels/mover.h"
 #include "kernels/segments.h"
-#include "kernels/stage.h"
+#include "kernels/steps.h"
 
 namespace lanefold {
 
@@ -75,6 +76,10 @@ struct ScanRun {
   // A reduction that has offsets, or must keep its order, is a scan that shows only the ends.
   LF_CONST bool kReduces = C::First::kAccess == kEnds || C::Second::kAccess == kEnds;
   LF_CONST bool kDelivers = kReduces || C::State::kPresent;
+  // A run goes by whole batches, and its rest by single elements. In a padded image the rest is a
+  // batch too: there is room past the end of a line, and garbage only flows further past the end.
+  LF_CONST int kRest = C::kImage == kPaddedRows ? C::kBatch : 1;
+  using Quick = typename QuickSteps<M>::Type;
 
   Tile<C> tile;
   Seat seat;
@@ -93,26 +98,28 @@ struct ScanRun {
     return {segment, Segments<C>::heads(args, Segments<C>::of(buffers), segment, position)};
   }
 
-  template <class P, class Element, class X>
-  static LF_FN Array<X, C::kBatch> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args, ScanRun run,
-                                        int k,
-                                        LF_SHARED const typename Stage<C, P>::Shared& stage) {
-    return Reader<C, P>::template read<Element, X>(buffers, args, run.tile, run.seat, k, stage);
+  template <class P, class Element, class X, int N>
+  static LF_FN Array<X, N> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args, ScanRun run, int k,
+                                LF_SHARED const typename Stage<C, P>::Shared& stage) {
+    return Reader<C, P>::template read<Element, X, N>(buffers, args, run.tile, run.seat, k, N,
+                                                      stage);
   }
 
-  static LF_FN Array<Step, C::kBatch> items(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                                            LF_SHARED const Stages<C>& s, ScanRun run, int k) {
+  template <int N>
+  static LF_FN Array<Step, N> items(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                                    LF_SHARED const Stages<C>& s, ScanRun run, int k) {
     using Element = typename C::Element;
-    const auto x = read<typename C::Input, Element, Value>(buffers, args, run, k, s.input);
-    const auto gain = read<typename C::Gain, Element, Value>(buffers, args, run, k, s.gain);
-    const auto weight = read<typename C::Weight, Element, Value>(buffers, args, run, k, s.weight);
-    const auto flag = read<typename C::Flags, boolean, Index>(buffers, args, run, k, s.flags);
+    const auto x = read<typename C::Input, Element, Value, N>(buffers, args, run, k, s.input);
+    const auto gain = read<typename C::Gain, Element, Value, N>(buffers, args, run, k, s.gain);
+    const auto weight =
+        read<typename C::Weight, Element, Value, N>(buffers, args, run, k, s.weight);
+    const auto flag = read<typename C::Flags, boolean, Index, N>(buffers, args, run, k, s.flags);
     const u32 heads = static_cast<u32>(run.borders.heads >> k);
     constexpr bool kMasks = (M::kLaws & kMasked) != 0 && C::Flags::kPresent;
 
-    Array<Step, C::kBatch> items;
+    Array<Step, N> items;
     LF_UNROLL
-    for (int b = 0; b < C::kBatch; ++b) {
+    for (int b = 0; b < N; ++b) {
       const Index at = position(run) + k + b;
       items.at[b] = {
           x.at[b],
@@ -146,40 +153,54 @@ struct ScanRun {
     return M::combine(Display<M>::before(M::identity(), head), state);
   }
 
-  // Garbage past the end of a line can only flow further past the end.
-  static LF_FN State total(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                           LF_SHARED const Stages<C>& stages, ScanRun run) {
-    State state = M::identity();
-    LF_NO_UNROLL
-    for (int k = 0; k < C::kItems; k += C::kBatch) {
-      Array<Step, C::kBatch> batch = items(buffers, args, stages, run, k);
-      LF_UNROLL
-      for (int b = 0; b < C::kBatch; ++b) {
-        if (kSeedsSegments) cross_border(buffers, args, run, state, batch.at[b], k + b);
-        state = Stepper<M>::append(state, batch.at[b]);
-      }
-    }
-    return state;
-  }
+  // The first passage, which finds the run's total.
+  struct Totalling {
+    State state;
 
-  template <class Left>
-  static LF_FN void replay(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
-                           LF_SHARED Stages<C>& stages, ScanRun run, Left left) {
-    const Index length = static_cast<Index>(args.geometry.length);
-    State state = Left::start(left);
-    State shown = Left::apply(left, state);
-    LF_NO_UNROLL
-    for (int k = 0; k < C::kItems; k += C::kBatch) {
-      Array<Step, C::kBatch> batch = items(buffers, args, stages, run, k);
-      Array<typename Shown::First, C::kBatch> first;
-      Array<typename Shown::Second, C::kBatch> second;
+    // Goes through the N items from k, or returns false and stays as it was.
+    template <int N, class Steps>
+    static LF_FN bool advance(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                              LF_SHARED Stages<C>& stages, LF_THREAD ScanRun& run, int k,
+                              LF_THREAD Totalling& passage) {
+      Array<Step, N> batch = items<N>(buffers, args, stages, run, k);
+      State state = passage.state;
+      bool sound = true;
       LF_UNROLL
-      for (int b = 0; b < C::kBatch; ++b) {
+      for (int b = 0; b < N; ++b) {
+        if (kSeedsSegments) cross_border(buffers, args, run, state, batch.at[b], k + b);
+        state = Steps::append(state, batch.at[b]);
+        sound &= Steps::is_sound(state, passage.state);
+      }
+      if (sound) passage.state = Steps::settled(state);
+      return sound;
+    }
+  };
+
+  // The second, which has the carries and writes the results.
+  template <class Left>
+  struct Replaying {
+    Left left;
+    State state;
+
+    template <int N, class Steps>
+    static LF_FN bool advance(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                              LF_SHARED Stages<C>& stages, LF_THREAD ScanRun& run, int k,
+                              LF_THREAD Replaying& passage) {
+      const Index length = static_cast<Index>(args.geometry.length);
+      const Array<Step, N> batch = items<N>(buffers, args, stages, run, k);
+      State state = passage.state;
+      State shown = Left::apply(passage.left, state);
+      bool sound = true;
+      Array<typename Shown::First, N> first;
+      Array<typename Shown::Second, N> second;
+      LF_UNROLL
+      for (int b = 0; b < N; ++b) {
         Step item = batch.at[b];
         cross_border(buffers, args, run, state, item, k + b);
         const State before = choose(kSeedsSegments && batch.at[b].head != 0, state, shown);
-        state = Stepper<M>::append(state, item);
-        shown = Left::apply(left, state);
+        state = Steps::append(state, item);
+        sound &= Steps::is_sound(state, passage.state);
+        shown = Left::apply(passage.left, state);
 
         const Shown results = Display<M>::results(
             choose(C::kExclusive, Display<M>::before(before, item), shown), item);
@@ -193,12 +214,44 @@ struct ScanRun {
           Ends<C>::deliver(buffers, args, line(run), segment, Array<State, 1>{{shown}});
         }
       }
+      if (!sound) return false;
+      passage.state = Steps::settled(state);
       using S = Stages<C>;
       Strand<C, typename C::First, typename S::First>::write(buffers, args, run.tile, run.seat, k,
                                                              first, S::first(stages));
       Strand<C, typename C::Second, typename S::Second, typename S::SecondSlot>::write(
           buffers, args, run.tile, run.seat, k, second, S::second(stages));
+      return true;
     }
+  };
+
+  template <class Passage>
+  static LF_FN State walk(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                          LF_SHARED Stages<C>& stages, ScanRun run, Passage passage) {
+    int k = 0;
+    LF_NO_UNROLL
+    for (; k + (C::kImage == kPaddedRows ? 1 : C::kBatch) <= run.seat.count; k += C::kBatch) {
+      if (Passage::template advance<C::kBatch, Quick>(buffers, args, stages, run, k, passage))
+        continue;
+      if (!Same<Quick, SureSteps<M>>::kValue)
+        Passage::template advance<C::kBatch, SureSteps<M>>(buffers, args, stages, run, k, passage);
+    }
+    LF_NO_UNROLL
+    for (; kRest < C::kBatch && k < run.seat.count; ++k) {
+      Passage::template advance<kRest, SureSteps<M>>(buffers, args, stages, run, k, passage);
+    }
+    return passage.state;
+  }
+
+  static LF_FN State total(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                           LF_SHARED Stages<C>& stages, ScanRun run) {
+    return walk(buffers, args, stages, run, Totalling{M::identity()});
+  }
+
+  template <class Left>
+  static LF_FN void replay(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                           LF_SHARED Stages<C>& stages, ScanRun run, Left left) {
+    walk(buffers, args, stages, run, Replaying<Left>{left, Left::start(left)});
   }
 
   template <class X>

@@ -1,5 +1,8 @@
-// A tile is some lines by some positions. A line belongs to a team of C::kTeam threads, each of
-// which has a run of C::kItems positions, and a team has C::kRounds lines.
+// A tile is some lines by some positions. A line belongs to a team of threads, each of which has a
+// run of positions. A team of one thread may take several lines, in rounds.
+//
+// The configuration gives a tile's room: C::kItems positions in a run, and C::kRounds rounds. A
+// dense image fills that room in any way, with the runs and the lines that the geometry gives.
 #pragma once
 
 #include "kernels/addressing.h"
@@ -21,6 +24,7 @@ struct Tile {
   LF_CONST u32 kLines = kTeams * C::kRounds;
   // Between the threads of a team. Neighbouring threads follow neighbouring memory.
   LF_CONST u32 kStride = C::kColumns ? kTeams : 1;
+  LF_CONST bool kHasRounds = C::kImage == kDense ? C::kTeam == 1 || C::kAnyTeam : C::kRounds > 1;
 
   // Its first line and position, and how many of each are real.
   Index line;
@@ -28,19 +32,33 @@ struct Tile {
   u32 lines;
   u32 positions;
 
+  static LF_FN int items(LF_CONSTANT Geometry& geometry) {
+    return C::kImage == kDense ? static_cast<int>(geometry.items) : C::kItems;
+  }
+  static LF_FN u32 span(LF_CONSTANT Geometry& geometry) {
+    return team_of<C>(geometry) * items(geometry);
+  }
+
   static LF_FN Tile at(LF_CONSTANT Geometry& geometry, Index group, Index position) {
-    const Index group_lines = static_cast<Index>(geometry.group_lines);
+    const Index group_lines = static_cast<Index>(geometry.group_lines.value);
     const Index line = group * group_lines;
     const Index lines = smaller(static_cast<Index>(geometry.lines) - line, group_lines);
-    const Index positions = smaller(static_cast<Index>(geometry.length) - position, Index{kSpan});
+    const Index positions =
+        smaller(static_cast<Index>(geometry.length) - position, static_cast<Index>(span(geometry)));
     return {line, position, static_cast<u32>(lines), static_cast<u32>(positions)};
   }
 
-  static LF_FN Seat seat(Tile tile, u32 tid, u32 round) {
-    const u32 line = (C::kColumns ? tid % kTeams : tid / C::kTeam) + round * kTeams;
-    const u32 first = tid / kStride % C::kTeam * C::kItems;
+  static LF_FN u32 rounds(LF_CONSTANT Geometry& geometry, Tile tile) {
+    const bool alone = kHasRounds && team_of<C>(geometry) == 1;
+    return alone ? (tile.lines - 1) / C::kThreads + 1 : 1;
+  }
+
+  static LF_FN Seat seat(LF_CONSTANT Geometry& geometry, Tile tile, u32 tid, u32 round) {
+    const u32 line =
+        (C::kColumns ? tid % kTeams : over_team<C>(geometry, tid)) + round * C::kThreads;
+    const u32 first = (tid / kStride & (team_of<C>(geometry) - 1)) * items(geometry);
     const int rest = static_cast<int>(tile.positions - first);
-    return {line, first, line < tile.lines ? smaller(larger(rest, 0), C::kItems) : 0};
+    return {line, first, line < tile.lines ? smaller(larger(rest, 0), items(geometry)) : 0};
   }
 
   // Where an operand has the element at this line and position of the tile.

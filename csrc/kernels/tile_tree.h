@@ -30,6 +30,7 @@ struct TileTree {
   // The nodes of one line.
   struct Line {
     LF_GLOBAL u64* scratch;
+    u32 epoch;
     u32 tiles;
     u32 group;
     u32 line;
@@ -37,8 +38,13 @@ struct TileTree {
   };
 
   static LF_FN Line line_of(Buffers<C> buffers, LF_CONSTANT Args<C>& args, u32 group, u32 line) {
-    return {scratch_of<u64>(buffers), static_cast<u32>(args.geometry.parts.value), group, line,
-            line < args.geometry.group_lines};
+    LF_CONSTANT Geometry& geometry = args.geometry;
+    return {scratch_of<u64>(buffers),
+            static_cast<u32>(geometry.epoch),
+            static_cast<u32>(geometry.parts.value),
+            group,
+            line,
+            line < geometry.group_lines.value};
   }
 
   static LF_FN u32 ancestor(u32 tile, int level) {
@@ -49,6 +55,9 @@ struct TileTree {
   // blocks poll the same few, so a family is laid out for a warp to read in the fewest sectors.
   // Passes that do not poll touch fewer with each node in one piece.
   LF_CONST u32 kWordPitch = Tile<C>::kLines * C::kFanout;
+  LF_CONST bool kPolled = C::kSchedule == kSinglePass || C::kSchedule == kStream;
+  // Between the siblings that one lane fetches.
+  LF_CONST u32 kSiblingPitch = Tile<C>::kLines * (kPolled ? kLanes : 1);
   static LF_FN LF_GLOBAL u64* node_at(Line line, int level, u32 node) {
     u32 families = 0;
     u32 before = 0;
@@ -59,32 +68,32 @@ struct TileTree {
     }
     const i64 family = i64{line.group} * families + before + node / C::kFanout;
     const u32 child = node % C::kFanout;
-    const bool polled = C::kSchedule == kSinglePass || C::kSchedule == kStream;
-    const u32 place = polled
+    const u32 place = kPolled
                           ? (child % kEach * Tile<C>::kLines + line.line) * kLanes + child / kEach
                           : child * Tile<C>::kLines + line.line;
     return line.scratch + kTicketWords + family * (kWords * kWordPitch) + place;
   }
 
-  // Each word of a state travels with a flag of its own, so a reader needs no fence. Nor does a
+  // Each word of a state travels with the launch's epoch, so a reader needs no fence. Nor does a
   // block that streams, as the lane that writes a node is the one that will fetch it.
   static LF_FN void publish(Line line, int level, u32 node, State total, u32 tid) {
     if (tid % C::kTeam != node % C::kFanout / kEach) return;
     const Words<State> words = bit_cast<Words<State>>(total);
     LF_UNROLL
     for (u32 k = 0; k < kWords; ++k) {
-      store_relaxed(node_at(line, level, node) + k * kWordPitch, u64{1} << 32 | words.at[k]);
+      store_relaxed(node_at(line, level, node) + k * kWordPitch,
+                    u64{line.epoch} << 32 | words.at[k]);
     }
   }
 
   // Clears `ready` if the node is not yet published.
-  static LF_FN State peek(LF_GLOBAL const u64* node, LF_THREAD u32& ready) {
+  static LF_FN State peek(Line line, LF_GLOBAL const u64* node, LF_THREAD u32& ready) {
     Words<State> words;
     LF_UNROLL
     for (u32 k = 0; k < kWords; ++k) {
       const u64 word = load_relaxed(node + k * kWordPitch);
       words.at[k] = static_cast<u32>(word);
-      ready &= static_cast<u32>(word >> 32);
+      if (static_cast<u32>(word >> 32) != line.epoch) ready = 0;
     }
     return bit_cast<State>(words);
   }
@@ -93,12 +102,13 @@ struct TileTree {
   static LF_FN Siblings fetch(Line line, int level, u32 node, u32 tid) {
     Siblings siblings;
     siblings.ready = 1;
+    const u32 first = node - node % C::kFanout + tid % C::kTeam * kEach;
+    LF_GLOBAL const u64* place = node_at(line, level, first);
     LF_UNROLL
     for (u32 k = 0; k < kEach; ++k) {
-      const u32 sibling = node - node % C::kFanout + tid % C::kTeam * kEach + k;
       siblings.states.at[k] = M::identity();
-      if (sibling < node && line.real) {
-        siblings.states.at[k] = peek(node_at(line, level, sibling), siblings.ready);
+      if (first + k < node && line.real) {
+        siblings.states.at[k] = peek(line, place + k * kSiblingPitch, siblings.ready);
       }
     }
     return siblings;
@@ -168,7 +178,7 @@ struct ScanLevel {
     const u32 child = (where.quotient + 1) * C::kFanout - 1;
     const auto left = Nodes::fold(Nodes::fetch(line, level - 1, child, tid), tid);
     u32 ready = 1;
-    const auto last = Nodes::peek(Nodes::node_at(line, level - 1, child), ready);
+    const auto last = Nodes::peek(line, Nodes::node_at(line, level - 1, child), ready);
     Nodes::publish(line, level, where.quotient, C::Monoid::combine(left, last), tid);
   }
 };

@@ -1,5 +1,6 @@
 #include "mps/runtime.h"
 
+#include <algorithm>
 #include <functional>
 
 namespace lanefold::mps {
@@ -10,17 +11,24 @@ constexpr unsigned kArgumentsSlot = 30;  // see kernels/platform/metal.h
 // The shim passes bytes from torch 2.14. Before that, its 31 slots take one int64 each, which is
 // too few. So this calls what the newer shim wraps, MetalKernelFunction::setArg, on the same
 // handle.
-const char* set_bytes_symbol(int torch_minor) {
-  return torch_minor >= 14 ? "torch_mps_set_arg_bytes"
-                           : "_ZN2at6native3mps19MetalKernelFunction6setArgEjPKvy";
+std::function<int(Handle, unsigned, const void*, uint64_t)> find_set_bytes(
+    const jit::Library& library, int torch_minor) {
+  if (torch_minor >= 14) {
+    return reinterpret_cast<int (*)(Handle, unsigned, const void*, uint64_t)>(
+        library.find("torch_mps_set_arg_bytes"));
+  }
+  const auto method = reinterpret_cast<void (*)(Handle, unsigned, const void*, uint64_t)>(
+      library.find("_ZN2at6native3mps19MetalKernelFunction6setArgEjPKvy"));
+  return [method](auto... arguments) {
+    method(arguments...);
+    return 0;
+  };
 }
 
 }  // namespace
 
 Runtime::Runtime(const std::string& torch_library, int torch_minor)
-    : shim_{jit::Library(torch_library)},
-      set_bytes_(reinterpret_cast<decltype(set_bytes_)>(
-          shim_.library.find(set_bytes_symbol(torch_minor)))) {
+    : shim_{jit::Library(torch_library)}, set_bytes_(find_set_bytes(shim_.library, torch_minor)) {
   if (torch_minor >= 13) {
     error_text_ = reinterpret_cast<decltype(error_text_)>(
         shim_.library.find("torch_exception_get_what_without_backtrace"));
@@ -45,7 +53,7 @@ gpu::Function Runtime::build(const std::string& source, const std::string& name)
   Handle function = nullptr;
   if (shim_.aoti_torch_mps_create_shader_library(source.c_str(), &shaders) != 0 ||
       shim_.aoti_torch_mps_get_kernel_function(shaders, name.c_str(), &function) != 0) {
-    throw jit::BuildError(name + " did not compile: " + last_error());
+    throw jit::LastingError(name + " did not compile: " + last_error());
   }
   return function;
 }
@@ -60,19 +68,17 @@ void Runtime::launch(gpu::Function function, i64 blocks, int threads, gpu::Buffe
   const auto check = [&](int status) {
     if (status != 0 && failure.empty()) failure = "Metal: " + last_error();
   };
+  // Metal's validation wants a buffer in every writable slot, even one that the kernel never uses.
+  const auto is_tensor = [](const gpu::Buffer& buffer) { return buffer.tensor != nullptr; };
+  const void* const filler = std::ranges::find_if(buffers, is_tensor)->tensor;
   // This runs on the stream's queue, one block at a time.
   std::function<void()> encode = [&] {
     check(shim_.aoti_torch_mps_start_encoding(function));
-    // The encoder is shared, so a slot left alone would keep another kernel's buffer.
     for (unsigned slot = 0; slot < buffers.size(); ++slot) {
-      static constexpr std::array<i64, 2> kNothing{};
-      if (buffers[slot].tensor == nullptr) {
-        set_bytes_(function, slot, kNothing.data(), sizeof(kNothing));
-      } else {
-        check(shim_.aoti_torch_mps_set_arg_tensor(function, slot, buffers[slot].tensor));
-      }
+      const void* tensor = buffers[slot].tensor != nullptr ? buffers[slot].tensor : filler;
+      check(shim_.aoti_torch_mps_set_arg_tensor(function, slot, tensor));
     }
-    set_bytes_(function, kArgumentsSlot, arguments.data(), arguments.size_bytes());
+    check(set_bytes_(function, kArgumentsSlot, arguments.data(), arguments.size_bytes()));
     // A grid is counted in threads, and has at most 2^32 of them along one axis.
     const std::array<uint64_t, 2> grid{static_cast<uint64_t>(threads),
                                        static_cast<uint64_t>(blocks)};
@@ -81,6 +87,7 @@ void Runtime::launch(gpu::Function function, i64 blocks, int threads, gpu::Buffe
     check(shim_.aoti_torch_mps_dispatch_array_with_group_size(function, grid.data(), 2,
                                                               group.data(), 2));
   };
+  const std::scoped_lock lock(encoding_);
   check(shim_.aoti_torch_mps_run_command_block(
       function, [](Handle, void* block) { (*static_cast<std::function<void()>*>(block))(); },
       &encode));

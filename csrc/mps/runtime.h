@@ -41,9 +41,11 @@ class Runtime final : public gpu::Runtime {
   std::string last_error() const;
 
   Shim shim_;
-  void (*set_bytes_)(Handle function, unsigned slot, const void* data, uint64_t bytes);
+  std::function<int(Handle function, unsigned slot, const void* data, uint64_t bytes)> set_bytes_;
   const char* (*error_text_)() = nullptr;
   std::mutex building_;
+  // A function holds the encoder of its command block, so two streams must not run it at once.
+  std::mutex encoding_;
 };
 
 }  // namespace lanefold::mps

@@ -5,10 +5,13 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/version.h>
 
 #include <atomic>
+#include <future>
+#include <mutex>
 
 #include "cpu/host.h"
 #include "cpu/run.h"
@@ -20,59 +23,106 @@
 namespace lanefold::ops {
 namespace {
 
-// Engines are never destroyed: other threads may still be in one while the process exits.
-std::atomic<gpu::Engine*> diversion = nullptr;
-
-struct Cuda {
-  cuda::Runtime runtime;
-  gpu::Engine engine{runtime};
+// An engine, or why its runtime did not start. Neither is ever destroyed, as other threads may
+// still be in an engine while the process exits.
+struct Gpu {
+  gpu::Engine* engine = nullptr;
+  const std::string* refusal = nullptr;
 };
 
-Cuda& cuda_device(c10::DeviceIndex index) {
-  static std::mutex mutex;
-  static std::array<Cuda*, std::numeric_limits<c10::DeviceIndex>::max() + 1> devices{};
-  const std::scoped_lock lock(mutex);
-  if (devices.at(index) == nullptr) {
-    // By this name the loader finds the NVRTC that torch has already loaded.
-    const auto major = at::detail::getCUDAHooks().versionCUDART() / 1000;
-    cuda::Compiler compiler("libnvrtc.so." + std::to_string(major),
-                            jit::DiskCache(jit::DiskCache::default_folder()));
-    devices[index] = new Cuda{{"libcuda.so.1", std::move(compiler), index}};
+template <class Start>
+Gpu start_gpu(Start start) {
+  try {
+    return {new gpu::Engine(*start()), nullptr};
+  } catch (const std::exception& error) {
+    return {nullptr, new std::string(std::string("this GPU is not supported: ") + error.what())};
   }
-  return *devices[index];
 }
 
-gpu::Engine& mps_engine() {
-  // Metal's shim is in the library that has torch's CPU code.
-  static auto* const engine = new gpu::Engine(*new mps::Runtime(
+gpu::Runtime* start_cuda(c10::DeviceIndex index) {
+  const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+  // torch calls AMD's GPUs "cuda" too.
+  if (hooks.hasROCM()) throw std::runtime_error("there are no kernels for ROCm");
+  // By this name the loader finds the NVRTC that torch has already loaded.
+  cuda::Compiler compiler("libnvrtc.so." + std::to_string(hooks.versionCUDART() / 1000),
+                          jit::DiskCache(jit::DiskCache::default_folder()));
+  return new cuda::Runtime("libcuda.so.1", std::move(compiler), index);
+}
+
+// Metal's shim is in the library that has torch's CPU code.
+gpu::Runtime* start_mps() {
+  return new mps::Runtime(
       jit::Library::path_of(reinterpret_cast<const void*>(&at::get_cpu_capability)),
-      TORCH_VERSION_MINOR));
-  return *engine;
+      TORCH_VERSION_MINOR);
+}
+
+std::atomic<const Gpu*> diversion = nullptr;
+
+// Null for a device that the CPU back end serves.
+const Gpu* gpu_of(c10::Device device) {
+  if (device.is_cuda()) {
+    constexpr size_t kDevices = std::numeric_limits<c10::DeviceIndex>::max() + 1;
+    static std::array<std::once_flag, kDevices> started;
+    static std::array<Gpu, kDevices> gpus;
+    const c10::DeviceIndex index = device.index();
+    std::call_once(started.at(index),
+                   [&] { gpus[index] = start_gpu([&] { return start_cuda(index); }); });
+    return &gpus[index];
+  }
+  if (!device.is_mps()) return diversion.load();
+  static const Gpu mps = start_gpu(start_mps);
+  return &mps;
+}
+
+gpu::Engine& engine_of(const Gpu& gpu) {
+  TORCH_CHECK(gpu.engine != nullptr, "lanefold: ", *gpu.refusal);
+  return *gpu.engine;
 }
 
 // Scratch comes from torch's allocator, which reuses it only in the order of its stream.
-void run_with(gpu::Engine& engine, const plan::KernelSpecs& specs, const plan::Problem& problem,
-              c10::Device device, gpu::Stream stream) {
-  at::Tensor scratch;
-  const auto allocate = [&](i64 bytes) {
-    scratch = ops::allocate({bytes}, at::kByte, device);
-    return gpu::Buffer{scratch.mutable_data_ptr(), bytes, &scratch};
-  };
-  engine.run(specs, problem, allocate, stream);
-}
+class TorchHost final : public gpu::Host {
+ public:
+  TorchHost(gpu::Engine& engine, c10::Stream stream)
+      : engine_(engine),
+        stream_(stream),
+        handle_(stream.device().is_cuda() ? stream.native_handle() : nullptr) {}
 
-void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Device device,
-              gpu::Stream stream) {
-  const plan::KernelSpecs specs = plan::choose_kernels(problem, engine.device());
-  // Nothing says what a user's program may be given.
-  if (engine.device().checks_kernels && problem.program == nullptr) {
-    engine.check_once(specs, [&] {
-      check_kernels(specs, problem, device, [&](const plan::Problem& probe) {
-        run_with(engine, specs, probe, device, stream);
-      });
-    });
+  gpu::Stream stream() const override { return handle_; }
+
+  gpu::Buffer allocate(i64 bytes) override {
+    scratch_ = ops::allocate({bytes}, at::kByte, stream_.device());
+    return {scratch_.mutable_data_ptr(), bytes, &scratch_};
   }
-  run_with(engine, specs, problem, device, stream);
+
+  // This thread may be allocating from a private pool, which its owner can audit or release, as
+  // torch.compile's CUDA graphs do while they warm up. A new thread never is.
+  gpu::Buffer allocate_for_good(i64 bytes) override {
+    const at::Tensor* tensor = nullptr;
+    const auto allocate = [&] {
+      const c10::StreamGuard guard(stream_);
+      tensor = new at::Tensor(ops::allocate({bytes}, at::kByte, stream_.device()));
+    };
+    std::async(std::launch::async, [&] { engine_.runtime().beside_captures(allocate); }).get();
+    return {tensor->mutable_data_ptr(), bytes, tensor};
+  }
+
+  gpu::Verdict check(const plan::KernelSpecs& specs, const plan::Problem& problem,
+                     const Solver& solve) override {
+    return check_kernels({specs, engine_.device(), stream_.device(), solve,
+                          [&] { engine_.runtime().wait(handle_); }},
+                         problem);
+  }
+
+ private:
+  gpu::Engine& engine_;
+  c10::Stream stream_;
+  gpu::Stream handle_;
+  at::Tensor scratch_;
+};
+
+void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Stream stream) {
+  TorchHost host(engine, stream);
+  engine.run(problem, host);
 }
 
 }  // namespace
@@ -94,34 +144,45 @@ at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device devi
 bool runs_on_host(c10::Device device) { return device.is_cpu() && diversion.load() == nullptr; }
 
 bool asserts(c10::Device device) {
-  const gpu::Engine* engine = device.is_cpu() ? diversion.load() : nullptr;
-  return device.is_cuda() || (engine != nullptr && engine->device().asserts);
+  const Gpu* gpu = gpu_of(device);
+  return gpu != nullptr && engine_of(*gpu).device().asserts;
+}
+
+const std::string* refusal(c10::Device device) {
+  const Gpu* gpu = gpu_of(device);
+  return gpu != nullptr ? gpu->refusal : nullptr;
 }
 
 void run_on(c10::Device device, const plan::Problem& problem) {
-  if (device.is_cuda()) {
-    const c10::DeviceGuard guard(device);
-    const c10::Stream stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device);
-    run_with(cuda_device(device.index()).engine, problem, device, stream.native_handle());
-  } else if (device.is_mps()) {
-    run_with(mps_engine(), problem, device, nullptr);
-  } else if (gpu::Engine* engine = diversion.load()) {
-    run_with(*engine, problem, device, nullptr);
-  } else {
-    cpu::run(problem);
-  }
+  const Gpu* gpu = gpu_of(device);
+  if (gpu == nullptr) return cpu::run(problem);
+  gpu::Engine& engine = engine_of(*gpu);
+  if (!device.is_cuda())
+    return run_with(engine, problem, c10::Stream(c10::Stream::DEFAULT, device));
+  const c10::DeviceGuard guard(device);
+  run_with(engine, problem, c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device));
 }
 
 int64_t tune(const std::string& constant, int64_t value) {
-  return std::exchange(plan::constant(cuda_device(0).runtime.tunable_device(), constant),
-                       static_cast<int>(value));
+  gpu::Engine& engine = engine_of(*gpu_of({c10::kCUDA, 0}));
+  plan::Device device = engine.device();
+  const int before = std::exchange(plan::constant(device, constant), static_cast<int>(value));
+  engine.set_device(device);
+  return before;
 }
 
-// Sends CPU tensors down the GPU path to `runtime`, or no longer if that is null. This is how a
-// machine with no GPU tests that path. The runtime must last as long as the process.
-extern "C" C10_EXPORT void lanefold_divert_host_tensors(gpu::Runtime* runtime) {
-  static auto& engines = *new std::map<gpu::Runtime*, gpu::Engine>;
-  diversion = runtime == nullptr ? nullptr : &engines.try_emplace(runtime, *runtime).first->second;
+// Sends CPU tensors down the GPU path, to the runtime that `start(recipe)` gives on the recipe's
+// first use, or no longer if `start` is null. This is how a machine with no GPU tests that path.
+// The runtime must last as long as the process, and may describe another device each time.
+extern "C" C10_EXPORT void lanefold_divert_host_tensors(gpu::Runtime* (*start)(void*),
+                                                        void* recipe) {
+  static auto& gpus = *new jit::Once<void*, Gpu>;
+  const Gpu* gpu = start == nullptr ? nullptr : &gpus.get(recipe, [&] {
+    return start_gpu([&] { return start(recipe); });
+  });
+  if (gpu != nullptr && gpu->engine != nullptr)
+    gpu->engine->set_device(gpu->engine->runtime().device());
+  diversion = gpu;
 }
 
 }  // namespace lanefold::ops

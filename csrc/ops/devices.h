@@ -23,6 +23,9 @@ at::Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, at::Device devi
 bool runs_on_host(c10::Device device);
 bool asserts(c10::Device device);
 
+// Why the kernels cannot run on this device, or null if they can. It starts the device's runtime.
+const std::string* refusal(c10::Device device);
+
 void run_on(c10::Device device, const plan::Problem& problem);
 
 // Sets a constant of plan/device.h for the first CUDA device, and returns what it was. This is for

@@ -103,6 +103,8 @@ void fill(const Call& call, const Tensors& results) {
 Tensors execute(const Call& call) {
   const Request& request = call.request;
   const at::Device device = request.input.device();
+  const std::string* const cause = refusal(device);
+  TORCH_CHECK(cause == nullptr, "lanefold.", call.op.name, "(): ", *cause);
   check_offsets(call);
   const bool copies = std::ranges::any_of(
       request.outs, [&](const Tensor* out) { return needs_temporary(call, *out); });

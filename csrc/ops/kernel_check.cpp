@@ -1,150 +1,177 @@
 #include "ops/kernel_check.h"
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/full.h>
 
 #include <cmath>
-#include <random>
+#include <cstring>
+#include <memory>
 
 #include "cpu/kernels.h"
 #include "cpu/run.h"
-#include "gpu/runtime.h"
-#include "gpu/source.h"
+#include "ops/devices.h"
+#include "ops/probe_data.h"
 #include "plan/probe.h"
 
 namespace lanefold::ops {
 namespace {
 
 using plan::Dtype;
-using plan::is_floating;
-
-// Small integers, and for products powers of two, so that the grouping hardly matters.
-std::vector<double> make_elements(const plan::Problem& probe, Operand operand, i64 count,
-                                  std::minstd_rand& random) {
-  const Dtype dtype = probe.dtype[operand];
-  const bool pairs = plan::part_of(dtype) != dtype;
-  const bool multiplies =
-      operand == kGain || probe.fold == plan::Fold::kProd || probe.fold == plan::Fold::kCumprod;
-  const bool fractions = is_floating(dtype) && is_floating(probe.element) && operand != kGain;
-  const bool is_unsigned = dtype == Dtype::kBool || dtype == Dtype::kByte;
-  // Both words of an int64 should matter.
-  const double unit = dtype == Dtype::kLong && probe.element == Dtype::kLong ? 0x1p32 + 1 : 1;
-
-  std::vector<double> values(count * (pairs ? 2 : 1));
-  for (double& value : values) {
-    const double sign = is_unsigned || random() % 2 == 0 ? 1 : -1;
-    // Each size is half as likely as the one below, so that a line has one extreme or a few.
-    const int size = std::countr_zero(random());
-    const double factor = !is_floating(probe.element) ? 3
-                          : !fractions                ? 1
-                          : random() % 2 == 0         ? 2
-                                                      : 0.5;
-    value = sign * unit * (!multiplies ? size : size >= 8 ? factor : 1);
-  }
-  // A complex factor lies on one of the two axes.
-  for (size_t k = 0; pairs && k < values.size(); k += 2) values[k + random() % 2] = 0;
-  return values;
-}
-
-std::vector<double> make_values(const plan::Problem& probe, Operand operand, i64 count) {
-  std::minstd_rand random(operand + 1);
-  if (operand != kFlags && operand != kOffsets) return make_elements(probe, operand, count, random);
-  std::vector<double> values(count);
-  if (operand == kFlags) {
-    // Heads are rare enough that carries cross tiles.
-    for (double& flag : values)
-      flag = probe.is_scan() ? random() % (probe.length() / 2 + 2) == 0 : random() % 4 > 0;
-    return values;
-  }
-  for (double& offset : values) offset = static_cast<double>(random() % probe.length());
-  values[0] = 0;
-  values[1] = values[2];  // an empty segment
-  values[3] = static_cast<double>(probe.length());
-  std::ranges::sort(values);
-  return values;
-}
 
 void convert(const void* from, Dtype from_dtype, void* to, Dtype to_dtype, i64 count) {
   cpu::instruction_set().converter(from_dtype, to_dtype)(static_cast<const std::byte*>(from),
                                                          static_cast<std::byte*>(to), count);
 }
 
-bool agree(const at::Tensor& actual, const at::Tensor& expected, Dtype dtype) {
-  if (!is_floating(dtype)) {
-    return std::memcmp(actual.const_data_ptr(), expected.const_data_ptr(), actual.nbytes()) == 0;
-  }
-  const i64 count = actual.numel() / plan::size_of(dtype);
-  std::vector<float> a(count);
-  std::vector<float> b(count);
-  convert(actual.const_data_ptr(), dtype, a.data(), Dtype::kFloat, count);
-  convert(expected.const_data_ptr(), dtype, b.data(), Dtype::kFloat, count);
-  // Means and variances round, by a unit in the last place of a 16-bit float or a few of a float's.
-  const float tolerance = plan::size_of(dtype) == 2 ? 0x1p-7F : 0x1p-18F;
-  return std::ranges::equal(a, b, [&](float x, float y) {
+std::vector<double> numbers_in(const at::Tensor& bytes, Dtype dtype) {
+  std::vector<double> numbers(bytes.numel() / plan::size_of(dtype));
+  convert(bytes.const_data_ptr(), dtype, numbers.data(), Dtype::kDouble, std::ssize(numbers));
+  return numbers;
+}
+
+// Means and variances round, by a unit in the last place of a 16-bit float or a few of a wider one.
+// For a program the CPU accumulates no wider than a GPU, and errs more.
+double tolerance_of(const plan::Problem& probe, Dtype result) {
+  if (plan::size_of(result) == 2) return 0x1p-7;
+  if (probe.program != nullptr) return 0x1p-12;
+  return result == Dtype::kDouble && plan::part_of(probe.element) == Dtype::kDouble ? 0x1p-40
+                                                                                    : 0x1p-18;
+}
+
+bool agree(const std::vector<double>& actual, const std::vector<double>& expected,
+           double tolerance) {
+  return std::ranges::equal(actual, expected, [&](double x, double y) {
     if (!std::isfinite(y)) return std::isnan(y) ? std::isnan(x) : x == y;
-    return std::abs(x - y) <= tolerance * std::max(std::abs(y), 1.0F);
+    return std::abs(x - y) <= tolerance * std::max(std::abs(y), 1.0);
   });
 }
 
-void bind(plan::Problem& problem, Operand operand, const at::Tensor& tensor) {
-  problem.data[operand] = static_cast<std::byte*>(tensor.mutable_data_ptr());
-  problem.tensor[operand] = &tensor;
-}
+// One probe, on the device and on the host. Every operand is a tensor of bytes.
+class Trial {
+ public:
+  Trial(const Examinee& examinee, const plan::Problem& problem, bool fills, bool hard)
+      : examinee_(examinee),
+        on_device_(plan::make_probe(examinee.specs, problem, examinee.planned_for, fills)),
+        on_host_(on_device_) {
+    for (const Operand operand : problem.operands()) {
+      if (problem.has(operand)) make_operand(operand, hard);
+    }
+  }
+
+  // Returns false if a program's loops do not build, as where there is no compiler.
+  bool solve_on_host() {
+    on_host_.simplify();
+    try {
+      cpu::run(on_host_);
+      return true;
+    } catch (const jit::BuildError&) {
+      return false;
+    }
+  }
+
+  // This must come first, as the host then writes its results where the device gets its operands.
+  void send() {
+    for (const Operand operand : on_device_.operands()) {
+      if (!on_device_.has(operand) || on_device_.is_number(operand)) continue;
+      device_[operand] = allocate(host_[operand].sizes(), at::kByte, examinee_.device);
+      copy(device_[operand], host_[operand]);
+      bind(on_device_, operand, device_[operand]);
+    }
+    examinee_.wait();
+  }
+
+  bool device_agrees() {
+    if (!are_zeros(examinee_.solve(on_device_))) return false;
+    return std::ranges::all_of(on_device_.operands(), [&](Operand operand) {
+      // A user's state is words of several types. It is the last carry, which the results show too.
+      const bool shows = plan::is_result(operand) && !on_device_.is_packed(operand);
+      return !shows || !on_device_.has(operand) || result_agrees(operand);
+    });
+  }
+
+ private:
+  static void bind(plan::Problem& problem, Operand operand, const at::Tensor& tensor) {
+    problem.data[operand] = static_cast<std::byte*>(tensor.mutable_data_ptr());
+    problem.tensor[operand] = &tensor;
+  }
+
+  // On CUDA the runtime waits in torch's place, as a program may have told torch to refuse to.
+  void copy(const at::Tensor& to, const at::Tensor& from) const {
+    to.copy_(from, /*non_blocking=*/examinee_.device.is_cuda());
+  }
+
+  void make_operand(Operand operand, bool hard) {
+    const Dtype dtype = on_host_.dtype[operand];
+    const i64 bytes = on_host_.extent(operand);
+    host_[operand] = allocate({bytes}, at::kByte, at::kCPU);
+    bind(on_host_, operand, host_[operand]);
+    if (on_device_.is_number(operand)) on_device_.data[operand] = on_host_.data[operand];
+    if (plan::is_result(operand)) {
+      // A result that nobody writes keeps these bytes.
+      std::memset(on_host_.data[operand], 0x55, bytes);
+      return;
+    }
+    const std::vector<double> values =
+        make_values(on_host_, operand, bytes / plan::size_of(dtype), hard);
+    convert(values.data(), Dtype::kDouble, on_host_.data[operand], plan::part_of(dtype),
+            std::ssize(values));
+  }
+
+  at::Tensor fetch(const at::Tensor& from) const {
+    at::Tensor bytes = allocate(from.sizes(), at::kByte, at::kCPU);
+    copy(bytes, from);
+    examinee_.wait();
+    return bytes;
+  }
+
+  bool are_zeros(gpu::Buffer counters) const {
+    if (counters.bytes == 0) return true;
+    const at::Tensor bytes =
+        fetch(static_cast<const at::Tensor*>(counters.tensor)->narrow(0, 0, counters.bytes));
+    return std::ranges::count(std::span(bytes.const_data_ptr<u8>(), counters.bytes), 0) ==
+           counters.bytes;
+  }
+
+  bool result_agrees(Operand operand) const {
+    const at::Tensor& expected = host_[operand];
+    const at::Tensor actual = fetch(device_[operand]);
+    const Dtype dtype = plan::part_of(on_host_.dtype[operand]);
+    if (!plan::is_floating(dtype)) {
+      return std::memcmp(actual.const_data_ptr(), expected.const_data_ptr(), actual.nbytes()) == 0;
+    }
+    return agree(numbers_in(actual, dtype), numbers_in(expected, dtype),
+                 tolerance_of(on_host_, dtype));
+  }
+
+  const Examinee& examinee_;
+  plan::Problem on_device_;
+  plan::Problem on_host_;
+  plan::PerOperand<at::Tensor> host_;
+  plan::PerOperand<at::Tensor> device_;
+};
 
 }  // namespace
 
-void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem, c10::Device device,
-                   const std::function<void(const plan::Problem&)>& solve) {
-  const bool has_nan = is_floating(problem.dtype[kInput]) && is_floating(problem.element);
-  const bool indexed = (plan::main_kernel(specs).monoid().laws & kIndexed) != 0;
-  // A second round has NaN, or else an extreme that is tied many times.
-  for (const bool second : {false, true}) {
-    if (second && !has_nan && !indexed) break;
-    const bool with_nan = second && has_nan;
-    plan::Problem on_device = plan::make_probe(specs, problem);
-    plan::Problem on_host = on_device;
-
-    // Every operand is a tensor of bytes, and a result that nobody writes keeps these.
-    plan::PerOperand<at::Tensor> host;
-    plan::PerOperand<at::Tensor> copy;
-    for (const Operand operand : problem.operands()) {
-      if (!problem.has(operand)) continue;
-      const Dtype dtype = problem.dtype[operand];
-      host[operand] = at::full({on_host.extent(operand)}, 0x55, at::kByte);
-      bind(on_host, operand, host[operand]);
-      if (!plan::is_result(operand)) {
-        std::vector<double> values =
-            make_values(on_host, operand, host[operand].numel() / plan::size_of(dtype));
-        if (operand == kInput && second && !has_nan) {
-          for (double& value : values) value = std::clamp(value, -3.0, 3.0);
-        }
-        if (operand == kInput && with_nan) {
-          // Both parts of a complex number, as groupings differ in when one spreads to the other.
-          for (const size_t k : {values.size() / 3, values.size() * 3 / 4})
-            values[k] = values[std::min(k ^ 1, values.size() - 1)] = NAN;
-        }
-        convert(values.data(), Dtype::kDouble, on_host.data[operand], plan::part_of(dtype),
-                std::ssize(values));
-      }
-      if (problem.is_number(operand)) {
-        on_device.data[operand] = on_host.data[operand];
-        continue;
-      }
-      copy[operand] = host[operand].to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true);
-      bind(on_device, operand, copy[operand]);
-    }
-
-    solve(on_device);
-    on_host.simplify();
-    cpu::run(on_host);
-    for (const Operand result : {kFirst, kSecond, kState}) {
-      if (host[result].defined() &&
-          !agree(copy[result].cpu(), host[result], plan::part_of(problem.dtype[result]))) {
-        throw jit::BuildError(gpu::kernel_name(plan::main_kernel(specs)) +
-                              " failed its known-answer check" + (with_nan ? " on NaN" : ""));
-      }
+gpu::Verdict check_kernels(const Examinee& examinee, const plan::Problem& problem) {
+  const plan::KernelSpec& main = plan::main_kernel(examinee.specs);
+  const bool has_hard = takes_nan(problem) || (main.monoid().laws & kIndexed) != 0;
+  struct Round {
+    bool applies;
+    bool fills;
+    bool hard;
+  };
+  for (const Round round :
+       {Round{true, true, false}, {has_hard, true, true}, {main.any_team, false, false}}) {
+    if (!round.applies) continue;
+    // Problems are large, and this may be one of autograd's threads, which have little stack.
+    const auto trial = std::make_unique<Trial>(examinee, problem, round.fills, round.hard);
+    trial->send();
+    if (!trial->solve_on_host()) return std::nullopt;
+    if (!trial->device_agrees()) {
+      return std::string("failed its known-answer check") +
+             (round.hard && takes_nan(problem) ? " on NaN" : "");
     }
   }
+  return "";
 }
 
 }  // namespace lanefold::ops

@@ -3,15 +3,21 @@
 
 #include <c10/core/Device.h>
 
-#include <functional>
-
-#include "plan/kernels.h"
+#include "gpu/host.h"
 
 namespace lanefold::ops {
 
-// Has `solve` run a small problem like `problem` on the device, and throws jit::BuildError unless
-// the CPU back end agrees. It waits for the device.
-void check_kernels(const plan::KernelSpecs& specs, const plan::Problem& problem, c10::Device device,
-                   const std::function<void(const plan::Problem&)>& solve);
+// The kernels under check, and the ways to use them.
+struct Examinee {
+  const plan::KernelSpecs& specs;
+  const plan::Device& planned_for;
+  c10::Device device;
+  const gpu::Host::Solver& solve;
+  std::function<void()> wait;
+};
+
+// Has the kernels solve small problems like `problem`, and compares their results with those of the
+// CPU back end. It waits for the device.
+gpu::Verdict check_kernels(const Examinee& examinee, const plan::Problem& problem);
 
 }  // namespace lanefold::ops

@@ -19,10 +19,13 @@
 namespace lanefold::ops {
 namespace {
 
-enum Outcome : u8 { kServed, kDtype, kTensorKind, kArguments, kBuild, kOutcomes };
-constexpr std::array<const char*, kOutcomes> kOutcomeNames{
-    "served", "unsupported dtype", "named, negated or conjugated tensor", "rejected arguments",
-    "kernel did not build"};
+enum Outcome : u8 { kServed, kDtype, kTensorKind, kArguments, kGpu, kBuild, kOutcomes };
+constexpr std::array<const char*, kOutcomes> kOutcomeNames{"served",
+                                                           "unsupported dtype",
+                                                           "named, negated or conjugated tensor",
+                                                           "rejected arguments",
+                                                           "unsupported GPU",
+                                                           "kernel did not build"};
 
 // One for each operator name.
 struct Switchboard {
@@ -80,8 +83,11 @@ class SwappedKernel final : public c10::OperatorKernel {
  private:
   Outcome serve(const c10::OperatorHandle& handle, torch::jit::Stack& stack) const {
     const Request request = signature_.read(stack);
+    if (const std::string* cause = refusal(request.input.device())) {
+      warn_once(*cause);
+      return kGpu;
+    }
     if (unsupported_dtype(op_, request)) return kDtype;
-
     if (!is_plain(request.input) ||
         !std::ranges::all_of(request.outs, [](const at::Tensor* out) { return is_plain(*out); })) {
       return kTensorKind;

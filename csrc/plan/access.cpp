@@ -9,6 +9,13 @@ int full_pack(const Problem& problem, Operand operand) {
   return kPackBytes / size_of(problem.dtype[operand]);
 }
 
+int full_input_pack(const Problem& problem) {
+  int pack = kPackBytes;
+  for (int k = 0; k < problem.inputs; ++k)
+    pack = std::min(pack, full_pack(problem, input_operand(k)));
+  return pack;
+}
+
 i64 phase(const Problem& problem, Operand operand) {
   const auto address = reinterpret_cast<std::uintptr_t>(problem.data[operand]);
   return static_cast<i64>(address % kPackBytes) / size_of(problem.dtype[operand]);

@@ -8,9 +8,13 @@ namespace lanefold::plan {
 inline constexpr int kWarp = 32;
 inline constexpr int kPackBytes = 16;
 inline constexpr int kSectorBytes = 32;
+inline constexpr int kCacheLineBytes = 128;
 
 // The elements in a whole pack.
 int full_pack(const Problem& problem, Operand operand);
+
+// The elements in a whole pack of the widest input.
+int full_input_pack(const Problem& problem);
 
 // The address in elements, modulo a whole pack.
 i64 phase(const Problem& problem, Operand operand);

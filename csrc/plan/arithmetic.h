@@ -1,6 +1,7 @@
 // Rounding of non-negative counts.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "monoids/vocabulary.h"
@@ -11,5 +12,10 @@ constexpr i64 ceil_div(i64 n, i64 d) { return (n + d - 1) / d; }
 constexpr i64 round_up(i64 n, i64 step) { return ceil_div(n, step) * step; }
 constexpr i64 ceil_pow2(i64 n) { return static_cast<i64>(std::bit_ceil(static_cast<u64>(n))); }
 constexpr i64 floor_pow2(i64 n) { return static_cast<i64>(std::bit_floor(static_cast<u64>(n))); }
+
+// The power of two that `wanted` rounds up to, within these bounds. The lower one prevails.
+constexpr int clamp_pow2(i64 wanted, i64 least, i64 most) {
+  return static_cast<int>(std::clamp(ceil_pow2(wanted), least, std::max(least, most)));
+}
 
 }  // namespace lanefold::plan

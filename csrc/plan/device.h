@@ -5,7 +5,10 @@
 
 namespace lanefold::plan {
 
-// These decide how elements are grouped, and so the bits. They are fixed for a back end.
+// For alignment, and the stages that a kernel does not use.
+inline constexpr int kSlackBytes = 1 << 10;
+
+// These decide how elements are grouped, and so the bits. They are fixed for an architecture.
 struct Grouping {
   int threads = 256;
   // The shared memory that a staged tile may take for each thread.
@@ -13,6 +16,8 @@ struct Grouping {
   // The packs that a thread of a reduction loads before it folds them.
   int row_loads = 8;
   int column_loads = 8;
+  // The most elements in those packs of columns.
+  int column_elements = 128;
   // Beyond this many elements in a run, a thread's registers are better spent on occupancy.
   int longest_run = 32;
   // The trips that a thread makes along a row before its team combines, if combining is costly.
@@ -23,6 +28,8 @@ struct Grouping {
   int fanout = 32;
   // A lane fetches two siblings at most, but a node may always have this many.
   int least_fanout = 8;
+  // A line of up to this many tiles takes that fanout whatever its team, for less scratch to poll.
+  int few_tiles = 8;
   // A reduction of more trips through its loop than this is split, into parts of `part_trips`. Past
   // `split_blocks` blocks for one batch entry, parts grow.
   int unsplit_trips = 8;
@@ -32,21 +39,43 @@ struct Grouping {
 
 struct Device {
   int multiprocessors = 1;
-  // Whether a block may wait for one that started before it.
+  // What one multiprocessor holds, and the shared memory that each block there takes besides its
+  // own.
+  int multiprocessor_threads = 2048;
+  int multiprocessor_shared_bytes = 228 << 10;
+  int reserved_shared_bytes = 1 << 10;
+  // Whether a block may wait for one that started before it, and see what that one has written.
   bool forward_progress = true;
   // A scan streams if that gives each multiprocessor this many blocks. A streaming block waits
   // for each of its loads, so it takes several to keep memory busy, and more to even out the end.
   int stream_blocks = 6;
-  // A block waits for its whole tile, so the compiler must leave registers for this many threads.
+  // A block waits for its whole tile, so the compiler must leave registers for this many threads,
+  // where a multiprocessor holds them.
   int resident_threads = 1536;
   // The most shared memory that a kernel may declare.
   int shared_bytes = 48 << 10;
+  // Up to this many elements, a call is bound by its launch.
+  int small_elements = 1 << 16;
+  // A stream keeps this much scratch from call to call, and clears it after this many launches.
+  int kept_scratch_bytes = 1 << 20;
+  int epochs = 1 << 30;
   // Whether a kernel can assert. If not, the host checks offsets.
   bool asserts = true;
   // Whether kernels must pass a known-answer check before they meet a user's data.
-  bool checks_kernels = false;
+  bool checks_kernels = true;
   Grouping grouping{};
 };
+
+// Shrinks the tiles until a multiprocessor holds three, so that one loads while others are folded.
+constexpr void fit_tiles(Device& device) {
+  const int room =
+      device.multiprocessor_shared_bytes / 3 - device.reserved_shared_bytes - kSlackBytes;
+  Grouping& grouping = device.grouping;
+  if (room >= grouping.staged_bytes * grouping.threads) return;
+  grouping.staged_bytes = room / grouping.threads;
+  // Such a GPU has less bandwidth to feed, and on sm_120 a sum of 128 bytes at once spills.
+  grouping.column_elements = 64;
+}
 
 // The constant with this name, for a search of the alternatives. Throws std::out_of_range.
 int& constant(Device& device, std::string_view name);
@@ -57,8 +86,8 @@ inline constexpr Device kAppleGpu{.multiprocessors = 40,
                                   .forward_progress = false,
                                   .stream_blocks = 4,
                                   .shared_bytes = 32 << 10,
+                                  .kept_scratch_bytes = 0,
                                   .asserts = false,
-                                  .checks_kernels = true,
-                                  .grouping = {.staged_bytes = 88}};
+                                  .grouping = {.staged_bytes = 88, .few_tiles = 0}};
 
 }  // namespace lanefold::plan

@@ -1,22 +1,21 @@
 // Whatever decides the grouping (kernel, team, items, parts) follows from the length, the inner
-// size and the dtypes. The batch size and the address choose only the schedule and the accesses.
+// size and the dtypes. The batch size and the address choose only the schedule and the accesses,
+// unless every grouping gives the same bits.
 #include "plan/kernels.h"
 
 #include <algorithm>
 
 #include "plan/access.h"
 #include "plan/arithmetic.h"
-#include "plan/launch.h"
+#include "plan/cut.h"
 #include "plan/tiles.h"
 
 namespace lanefold::plan {
 namespace {
 
-constexpr int kCacheLineBytes = 128;
-
-int clamp_pow2(i64 wanted, i64 least, i64 most) {
-  return static_cast<int>(std::clamp(ceil_pow2(wanted), least, std::max(least, most)));
-}
+// The last block of a split reduction folds the parts itself, if that takes it no more than this
+// many loads in a row. More would cost more than a second launch does.
+constexpr i64 kMostClosingLoads = 16;
 
 class Planner {
  public:
@@ -55,8 +54,7 @@ class Planner {
     spec_.kernel = Kernel::kScan;
     shape_tile(spec_, problem_, device_);
 
-    const i64 groups = ceil_div(lines_, group_lines(spec_, inner_));
-    if (spec_.levels == 0 || groups >= i64{device_.stream_blocks} * device_.multiprocessors) {
+    if (spec_.levels == 0 || cut_of(spec_, problem_, device_).groups >= blocks_to_fill()) {
       passes.push_back(spec_);
     } else if (device_.forward_progress) {
       passes.push_back(variant(Kernel::kScan, kSinglePass));
@@ -69,18 +67,25 @@ class Planner {
   }
 
   KernelSpecs reduce() {
-    if (suits_tiles()) {
+    if (suits_tiles() && !is_small_and_exact()) {
       spec_.kernel = Kernel::kReduceTiles;
       shape_tile(spec_, problem_, device_);
     } else {
       problem_.columns ? shape_reduce_columns() : shape_reduce_rows();
     }
-    const i64 parts = ceil_div(length_, part_length(spec_, problem_, grouping_));
-    if (parts == 1) {
+    const Cut cut = cut_of(spec_, problem_, device_);
+    if (cut.parts == 1) {
       choose_end_access();
       return {spec_};
     }
+    spec_.team = cut.team;
+    spec_.any_team = false;
     const KernelSpec split = variant(spec_.kernel, kSplit);
+    if (closes_itself(cut)) {
+      spec_.schedule = kSinglePass;
+      choose_end_access();
+      return {spec_};
+    }
 
     // The input plays no part in the second launch, so calls that differ in it share a kernel.
     spec_.kernel = Kernel::kReduceParts;
@@ -89,10 +94,9 @@ class Planner {
       spec_.access[operand] = kAbsent;
       spec_.pack[operand] = 1;
     }
-    spec_.items = spec_.batch = spec_.resident = spec_.rounds = 1;
+    spec_.team = spec_.items = spec_.batch = spec_.resident = spec_.rounds = spec_.staged_lines = 1;
     spec_.columns = false;
     spec_.image = kDense;
-    spec_.team = parts <= kWarp / 2 ? 4 : parts <= i64{4} * kWarp ? kWarp : spec_.threads;
     choose_end_access();
     return {split, spec_};
   }
@@ -110,22 +114,27 @@ class Planner {
     return problem_.columns ? problem_.kept.back() : problem_.axis.back();
   }
 
-  // The elements in a pack of the widest input.
-  int full_input_pack() const {
-    int pack = kPackBytes;
-    for (int k = 0; k < problem_.inputs; ++k)
-      pack = std::min(pack, full_pack(problem_, input_operand(k)));
-    return pack;
+  // Enough blocks to keep the device busy.
+  i64 blocks_to_fill() const { return i64{device_.stream_blocks} * device_.multiprocessors; }
+
+  // Whether a split reduction should be one launch. A larger one hides its second launch, and its
+  // blocks are spared the wait for a counter.
+  bool closes_itself(const Cut& cut) const {
+    const i64 loads = ceil_div(cut.group_lines * cut.parts_team, spec_.threads) *
+                      ceil_div(cut.parts, cut.parts_team);
+    return device_.forward_progress && cut.groups <= kGroupCounters &&
+           cut.groups * cut.parts <= blocks_to_fill() && loads <= kMostClosingLoads;
   }
 
-  // Inputs share the registers that loads may take.
-  int loads_of_each(int loads) const {
-    return std::max(loads / static_cast<int>(ceil_pow2(problem_.inputs)), 1);
+  // Small rows of integers share one kernel, whatever their length and address.
+  bool is_small_and_exact() const {
+    return !problem_.columns && problem_.program == nullptr && !is_floating(problem_.element) &&
+           lines_ * length_ <= device_.small_elements;
   }
 
   bool suits_tiles() const {
     const i64 size = fastest().size;
-    const bool ragged = size % full_input_pack() != 0;
+    const bool ragged = size % full_input_pack(problem_) != 0;
     const i64 bytes = size * size_of(problem_.dtype[problem_.lead]);
     const bool straddles = bytes < kCacheLineBytes && bytes % kSectorBytes != 0;
     // Whether a broadcast input is dense depends on the batch, which must have no say.
@@ -153,32 +162,30 @@ class Planner {
 
   void shape_reduce_rows() {
     spec_.kernel = Kernel::kReduceRows;
-    const int pack = choose_input_pack(kAlong, full_input_pack());
-    const i64 packs = length_ / pack;
-    const int full = full_input_pack();
-    const int most_items =
-        std::min(loads_of_each(grouping_.row_loads) * full, grouping_.longest_run) / pack;
-    // A team's first load covers a sector, if the row does.
-    const int least_team = clamp_pow2(packs, 1, kSectorBytes / kPackBytes * full / pack);
-    spec_.team = clamp_pow2(ceil_div(packs, most_items), least_team, spec_.threads);
-    const MonoidInfo monoid = spec_.monoid();
-    if (monoid.is_heavy() || (monoid.laws & (kScaled | kSerial))) {
-      const int line_team = std::min(spec_.team, 2 * kCacheLineBytes / kPackBytes * full / pack);
-      spec_.team = clamp_pow2(ceil_div(packs, most_items * grouping_.costly_trips), line_team,
-                              spec_.threads);
-    }
-    spec_.items = clamp_pow2(ceil_div(packs, spec_.team), 1, most_items);
+    spec_.team = spec_.threads;
+    spec_.any_team = true;
+    const bool plain = is_small_and_exact();
+    const int pack = choose_input_pack(kAlong, plain ? 1 : full_input_pack(problem_));
+    spec_.items = most_row_items(problem_, grouping_, pack);
+    if (plain) return;
+    // Short rows take a quarter of the longest run or, in whole packs, a half.
+    const i64 needed = ceil_div(length_ / pack, cut_of(spec_, problem_, device_).team);
+    const int shortest = std::max(spec_.items / 4, 1);
+    if (needed <= shortest || pack == full_input_pack(problem_))
+      spec_.items = clamp_pow2(needed, shortest, spec_.items);
   }
 
   void shape_reduce_columns() {
     spec_.kernel = Kernel::kReduceColumns;
     // Each column of a pack has a state in registers, and a `combine` to pay for each run.
-    const int full = full_input_pack();
+    const int full = full_input_pack(problem_);
     const bool costly = spec_.monoid().is_heavy();
     const int pack = choose_input_pack(kAcross, costly ? std::min(full, 4) : full);
     const bool longer = pack < full || (costly && spec_.monoid().value_bytes == 4 && !spec_.masked);
-    spec_.items =
-        clamp_pow2(length_, 1, i64{loads_of_each(grouping_.column_loads)} * (longer ? 2 : 1));
+    const int most_items =
+        std::min(loads_of_each(problem_, grouping_.column_loads) * (longer ? 2 : 1),
+                 grouping_.column_elements / pack);
+    spec_.items = clamp_pow2(length_, std::min(most_items, 4), most_items);
     const int line_packs = grouping_.column_bytes / (pack * kPackBytes / full);
     const int least_width = clamp_pow2(inner_ / pack, 1, std::min(line_packs, kWarp));
     // Each thread should make two trips before the team has to combine.
@@ -187,7 +194,10 @@ class Planner {
   }
 
   void choose_end_access() {
-    const int lines = spec_.kernel == Kernel::kReduceColumns ? spec_.pack[kInput] : 1;
+    // A thread that has whole columns to itself writes their results as packs.
+    const bool alone =
+        spec_.kernel == Kernel::kReduceColumns && spec_.team == 1 && spec_.schedule == kStream;
+    const int lines = alone ? spec_.pack[kInput] : 1;
     for (const Operand operand : problem_.operands()) {
       if (!problem_.has(operand) || problem_.follows_axis(operand)) continue;
       spec_.access[operand] = problem_.is_number(operand) ? kImmediate : kEnds;

@@ -22,7 +22,7 @@ namespace lanefold::plan {
 enum class Kernel : u8 { LF_KERNELS(LF_ENUMERATOR) };
 #undef LF_ENUMERATOR
 
-// All that a kernel is compiled for: classes of layout and powers of two, never a size.
+// All that a kernel is compiled for: classes of layout and of length, never a size. See also `Cut`.
 struct KernelSpec {
   Kernel kernel{};
   Fold fold{};
@@ -50,12 +50,13 @@ struct KernelSpec {
   bool second_in_place = false;  // in the gain's
 
   int threads = 0;
-  int resident = 2;  // blocks that the compiler must leave registers for on a multiprocessor
-  int team = 1;      // threads that share a line
-  int items = 1;     // of a run: elements in a tile, else packs
-  int batch = 1;     // of those elements, how many are in registers at once
-  int rounds = 1;    // lines for each team
-  int levels = 0;    // of the tree above a scan's tiles
+  int resident = 2;       // blocks that the compiler must leave registers for on a multiprocessor
+  int team = 1;           // threads that share a line
+  bool any_team = false;  // whether a launch may give it fewer
+  int items = 1;   // of a run: elements in a tile, which a dense image may leave unused, else packs
+  int batch = 1;   // of those elements, how many are in registers at once
+  int rounds = 1;  // lines that a team of one has room for, if the image is not dense
+  int levels = 0;  // of the tree above a scan's tiles
   int fanout = 2;
 
   MonoidInfo monoid() const {

@@ -1,35 +1,35 @@
-// How chosen kernels cut a problem, and their launches.
+// The launches of chosen kernels.
 #pragma once
 
 #include "plan/kernels.h"
 
 namespace lanefold::plan {
 
-// The lines that a block has room for, and those that it takes.
-i64 line_room(const KernelSpec& spec);
-i64 group_lines(const KernelSpec& spec, i64 inner);
-
-// The positions that a block takes in one trip through its loop, and in one part of a split axis.
-i64 trip_length(const KernelSpec& spec);
-i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& grouping);
+// A kernel's buffers and arguments share 4 KiB.
+inline constexpr size_t kParameterWords = 4096 / sizeof(i64);
 
 struct Launch {
   int kernel;  // which of the call's
   i64 blocks;
-  i64 level = 0;  // see `Geometry`
+  std::vector<i64> arguments;  // see `Arguments`
 };
 
 struct Plan {
   std::vector<Launch> launches;
-  Geometry geometry{};
   i64 scratch_bytes = 0;
-  bool clear_scratch = false;
+  // So many of those must begin as zeros, or as a launch of the same job and another epoch left
+  // them.
+  i64 clean_bytes = 0;
+  // So many of those are counters that the launch uses.
+  i64 counter_bytes = 0;
+  // Whether the scratch passes from one launch to the next.
+  bool scratch_spans_launches = false;
 };
 
-// The kernels may have been chosen for a larger problem of the same class.
-Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Grouping& grouping);
+// Throws std::length_error if the dims do not fit the arguments of a kernel.
+void check_rank(const Problem& problem);
 
-// The `Arguments` of one launch.
-std::vector<i64> arguments(const Problem& problem, const Plan& plan, const Launch& launch);
+// The kernels may have been chosen for another problem of the same class.
+Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Device& device);
 
 }  // namespace lanefold::plan

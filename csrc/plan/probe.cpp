@@ -5,12 +5,14 @@
 
 #include "plan/access.h"
 #include "plan/arithmetic.h"
-#include "plan/launch.h"
+#include "plan/cut.h"
 
 namespace lanefold::plan {
 namespace {
 
 constexpr i64 kProbeSegments = 9;
+// A verdict serves every call of its kernels, so the call's own order of a norm has no say in it.
+constexpr double kProbeOrder = 3;
 
 // Cuts the dims down to about `count` elements. The innermost keeps its size modulo `step`, and the
 // next two keep a second index so that their strides matter.
@@ -22,6 +24,12 @@ void shrink(Dims& dims, i64 count, i64 step) {
     size = std::min(size, wanted);
     count = ceil_div(count, size);
   }
+}
+
+// Lengthens the innermost dim, by multiples of `step`, until there are nearly `count` elements.
+void grow(Dims& dims, i64 count, i64 step) {
+  i64& size = dims.end()[-1].size;
+  size += std::max<i64>(count / (dims.count() / size) - size, 0) / step * step;
 }
 
 // Lays an operand out densely, with the first run of dims innermost.
@@ -37,20 +45,35 @@ void lay_out(Operand operand, std::initializer_list<std::span<Dim>> runs) {
 
 }  // namespace
 
-Problem make_probe(const KernelSpecs& specs, const Problem& problem) {
+Device for_probes(Device device) {
+  device.stream_blocks = 0;
+  return device;
+}
+
+Problem make_probe(const KernelSpecs& specs, const Problem& problem, const Device& device,
+                   bool fills) {
   const KernelSpec& main = main_kernel(specs);
   const bool scan = main.kernel == Kernel::kScan;
   // Enough for a second group of lines, for several parts, and for a node above the tiles.
   const bool has_tree = std::ranges::count(specs, Kernel::kScanLevel, &KernelSpec::kernel) > 0;
-  const i64 trips = has_tree ? main.fanout + 1 : scan ? 5 : Grouping{}.unsplit_trips + 1;
+  const i64 trips = has_tree ? main.fanout + 1 : scan ? 5 : device.grouping.unsplit_trips + 1;
   const bool packs_across = problem.columns || std::ranges::count(main.access, kAcross) > 0;
 
   Problem probe = problem;
-  shrink(probe.kept, line_room(main) + 1, packs_across ? kPackBytes : 1);
-  shrink(probe.axis, trips * trip_length(main), kPackBytes);
-  if (problem.parameter != 1 && problem.fold != Fold::kNormP && !problem.counts) {
-    probe.parameter = static_cast<double>(probe.length());
+  probe.program = main.program;
+  probe.numbers = {};
+  shrink(probe.axis, trips * position_room(main), kPackBytes);
+  if (fills && main.any_team) {
+    grow(probe.axis, position_room(main) * (main.kernel == Kernel::kReduceRows ? trips : 1) - 1,
+         kPackBytes);
   }
+  const i64 lines = cut_of(main, probe, for_probes(device)).group_lines + 1;
+  shrink(probe.kept, lines, packs_across ? kPackBytes : 1);
+  if (!packs_across) grow(probe.kept, lines, 1);
+  probe.parameter = problem.fold == Fold::kNormP ? kProbeOrder
+                    : problem.counts || problem.parameter == 1
+                        ? 1
+                        : static_cast<double>(probe.length());
   if (problem.has(kOffsets)) probe.segments = kProbeSegments;
 
   const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());

@@ -6,13 +6,13 @@
 
 #include "plan/access.h"
 #include "plan/arithmetic.h"
-#include "plan/launch.h"
+#include "plan/cut.h"
 
 namespace lanefold::plan {
 namespace {
 
-// Run lengths: for a dense image, and in units of a pack for the others. The steps are small enough
-// to waste little on any length, and few enough that kernels serve many.
+// Run lengths: the room of a dense image, and in units of a pack for the others. Each length that
+// a problem can take is a kernel to compile.
 constexpr std::array kOddRuns{2, 3, 5, 7, 9, 13, 17, 25, 33, 45, 63};
 constexpr std::array kEvenRuns{1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
 // A run's heads, and the one after it, are the bits of a word.
@@ -20,9 +20,9 @@ constexpr int kLongestRun = 64;
 // A reduction pays for a `combine` with each batch. A scan holds several values for each element.
 constexpr int kScanBatch = 12;
 constexpr int kReduceBatch = 33;
-constexpr int kSharedBytesPerMultiprocessor = 220 << 10;
-// For alignment, and the stages that a kernel does not use.
-constexpr int kSlackBytes = 1 << 10;
+// Where a run may end anywhere, the batches of a scan, and of a reduction of short lines.
+constexpr int kRaggedScanBatch = 8;
+constexpr std::array kRaggedReduceBatches{3, 7, 13};
 
 class Tiler {
  public:
@@ -42,6 +42,7 @@ class Tiler {
     for (const Operand operand : problem_.operands()) choose_staging(operand);
     choose_run();
     choose_rounds();
+    choose_batch();
     spec_.staged_lines = staged_lines();
     for (const Operand operand : problem_.operands()) {
       if (is_staged(operand)) choose_packs(operand);
@@ -129,52 +130,81 @@ class Tiler {
     const std::span<const int> runs =
         spec_.image == kDense ? std::span<const int>(kOddRuns) : kEvenRuns;
 
-    // The longest run that fits gives the team and the number of tiles. The shortest that needs no
-    // more of either wastes least.
     const int longest = kLongestRun - (problem_.has(kOffsets) ? 1 : 0);
     auto run = runs.end() - 1;
-    while (run != runs.begin() && *run * unit_ > longest) --run;
-    while (run != runs.begin() && (*(run - 1) * unit_ >= length_ || !fits(*run * unit_))) --run;
-    set_run(*run * unit_);
-    const int team = spec_.team;
-    const i64 tiles = ceil_div(length_, trip_length(spec_));
-    while (run != runs.begin() && tiles * team * *(run - 1) * unit_ >= length_ &&
-           fits(*(run - 1) * unit_)) {
-      --run;
+    while (run != runs.begin() && (*run * unit_ > longest || !fits(*run * unit_))) --run;
+    const int room = *run * unit_;
+    set_run(room);
+    if (length_ > position_room(spec_)) return;
+
+    // Lines of one tile. Padded rows take the shortest run that needs no larger team, and short
+    // columns go down in steps of four. A dense image adapts at launch.
+    if (spec_.image == kPaddedRows) {
+      const i64 team = spec_.team;
+      while (run != runs.begin() && team * *(run - 1) * unit_ >= length_) --run;
+      set_run(*run * unit_);
     }
-    set_run(*run * unit_);
+    while (spec_.image == kWideColumns && spec_.items / 4 >= length_) set_run(spec_.items / 4);
+
+    // Narrow columns may have room for a longer run with this team than with the one that it
+    // implies.
+    if (spec_.image == kDense && problem_.columns) {
+      const int team = spec_.team;
+      while (run + 1 != runs.end() && *(run + 1) <= longest && fits(*(run + 1), team)) ++run;
+      set_run(*run, team);
+    }
+
+    // Rows share a kernel whatever their teams, unless a thread has room for several.
+    if (!problem_.columns && 2 * spec_.items > room) {
+      spec_.any_team = true;
+      spec_.team = largest_team_;
+    }
   }
 
-  bool fits(int items) {
-    set_run(items);
+  bool fits(int items, int least_team = 1) {
+    set_run(items, least_team);
     return shared_bytes() <= budget_;
   }
 
-  void set_run(int items) {
+  void set_run(int items, int least_team = 1) {
     spec_.items = items;
-    spec_.team =
-        static_cast<int>(std::min<i64>(ceil_pow2(ceil_div(length_, items)), largest_team_));
+    spec_.team = clamp_pow2(ceil_div(length_, items), least_team, largest_team_);
     const int most = spec_.kernel == Kernel::kScan ? kScanBatch : kReduceBatch;
     spec_.batch = std::min(items, std::max(2 * most / (problem_.inputs + 1), unit_));
     while (items % spec_.batch != 0 || spec_.batch % unit_ != 0) --spec_.batch;
     if (spec_.batch == 1) spec_.batch = items;
     if (spec_.kernel != Kernel::kScan) return;
     const Grouping& grouping = device_.grouping;
-    const bool few = length_ <= grouping.least_fanout * trip_length(spec_);
+    const bool few = length_ <= grouping.few_tiles * position_room(spec_);
     spec_.fanout =
         std::min(std::max(few ? 1 : 2 * spec_.team, grouping.least_fanout), grouping.fanout);
     spec_.levels = 0;
-    for (i64 reach = trip_length(spec_); reach < length_; reach *= spec_.fanout) ++spec_.levels;
+    for (i64 reach = position_room(spec_); reach < length_; reach *= spec_.fanout) ++spec_.levels;
     if (spec_.levels == 0) spec_.fanout = 2;
   }
 
-  // Short lines go several to a thread, as long as there are blocks enough. That changes no bits.
+  // A thread that has a line to itself gets room for more. See `Cut` for how many it takes.
   void choose_rounds() {
-    if (length_ > spec_.items) return;
-    const i64 blocks = i64{device_.stream_blocks} * device_.multiprocessors;
-    while (2 * spec_.rounds * spec_.items <= kLongestRun && 2 * shared_bytes() <= budget_ &&
-           problem_.lines() >= 2 * blocks * line_room(spec_)) {
+    if (spec_.image == kDense || spec_.team > 1 || length_ > spec_.items) return;
+    while (2 * spec_.rounds * spec_.items <= kLongestRun && 2 * shared_bytes() <= budget_) {
       spec_.rounds *= 2;
+    }
+  }
+
+  // So far a batch divides the run. That suits a run that is sure to fill its room.
+  void choose_batch() {
+    if (spec_.image != kDense) return;
+    if (spec_.kernel == Kernel::kScan) {
+      spec_.batch = std::clamp(2 * kRaggedScanBatch / (problem_.inputs + 1), 2, spec_.items);
+    } else if (spec_.any_team || spec_.team < largest_team_) {
+      // The largest team of narrow columns keeps its batch, and so shares the kernel of longer
+      // lines.
+      auto batch = kRaggedReduceBatches.begin();
+      while (*batch < length_ && batch + 1 != kRaggedReduceBatches.end()) ++batch;
+      // Columns have a kernel for each team as well, so they do without the middle one.
+      if (problem_.columns && length_ > kRaggedReduceBatches.front())
+        batch = kRaggedReduceBatches.end() - 1;
+      spec_.batch = std::min({*batch, spec_.items, 2 * kReduceBatch / (problem_.inputs + 1)});
     }
   }
 
@@ -189,11 +219,16 @@ class Tiler {
       sixths = words == 1 && spec_.image != kDense ? 6 : 5;
     const bool long_indexed =
         (monoid_.laws & kIndexed) && (spec_.wide_index || spec_.items > kReduceBatch);
-    if (scans && (long_indexed || (spec_.segmented && (monoid_.laws & kGated))))
+    // A product keeps a whole batch of results until it knows that they are sound.
+    const bool long_scaled =
+        (monoid_.laws & kScaled) && words <= 2 && spec_.batch > kRaggedScanBatch;
+    if (scans && (long_indexed || long_scaled || (spec_.segmented && (monoid_.laws & kGated))))
       sixths = std::max(sixths - 1, 2);
-    const i64 room = std::max<i64>(kSharedBytesPerMultiprocessor / shared_bytes(), 1);
-    spec_.resident = static_cast<int>(
-        std::clamp<i64>(device_.resident_threads * sixths / 6 / spec_.threads, 1, room));
+    const i64 threads =
+        std::min(device_.resident_threads * sixths / 6, device_.multiprocessor_threads);
+    const i64 room =
+        device_.multiprocessor_shared_bytes / (shared_bytes() + device_.reserved_shared_bytes);
+    spec_.resident = static_cast<int>(std::max<i64>(std::min(threads / spec_.threads, room), 1));
   }
 
   // Teams come in powers of two, so interleaved lines may leave some idle. Those need no stage.
@@ -208,6 +243,7 @@ class Tiler {
     const i64 lines = line_room(spec_);
     i64 bytes =
         (problem_.columns && spec_.team > 1 ? spec_.threads : kWarp / 2) * monoid_.state_bytes;
+    if (spec_.kernel != Kernel::kScan) bytes += spec_.threads / kWarp * monoid_.state_bytes;
     if (spec_.levels > 0) bytes += lines * (spec_.levels + 1) * monoid_.state_bytes;
     for (const Operand operand : problem_.operands()) {
       const int slot = slot_bytes(operand);
@@ -231,7 +267,7 @@ class Tiler {
       pack = std::gcd(pack, spec_.batch);
       halve_until_aligned(problem_.axis.back());
     } else if (spec_.image == kWideColumns && access == kAcross) {
-      pack = std::gcd(pack, static_cast<int>(group_lines(spec_, inner_)));
+      pack = std::gcd(pack, spec_.threads / spec_.team);
       halve_until_aligned(problem_.kept.back());
     } else if (spec_.image == kDense && operand != kWeight && is_dense(problem_, operand)) {
       access = kFlat;

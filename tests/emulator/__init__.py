@@ -35,10 +35,24 @@ class Gpu:
     runtime: int
     settings: native.Settings
     launches: list = field(default_factory=list)
+    clears: list = field(default_factory=list)  # the bytes of each
 
     def activate(self):
         native.harness().emulator_configure(self.runtime, self.settings)
-        native.divert(self.runtime)
+        native.divert(native.harness().emulator_start, self.runtime)
+
+    @contextmanager
+    def stream(self, number, *, capturing=False):
+        """Puts this thread's calls on another stream. A capture runs nothing until `replay`."""
+        native.harness().emulator_set_stream(self.runtime, number, capturing)
+        try:
+            yield
+        finally:
+            native.harness().emulator_set_stream(self.runtime, 0, False)
+
+    def replay(self):
+        """Runs the last capture, whose tensors must still be alive."""
+        native.check(native.harness().emulator_replay(self.runtime))
 
     def run_source(self, source, name, blocks, threads, tensors, scratch=None, bare=False):
         """Runs a kernel on dense tensors. It may write the second to the fourth, and scratch."""
@@ -59,6 +73,9 @@ _sources = {}  # so that the launches of one kernel share one copy
 
 @native.Report
 def _report(name, source, *numbers):
+    if name is None:
+        _active[-1].clears.append(numbers[2])
+        return
     if source not in _sources:
         _sources[source] = source.decode()
     _active[-1].launches.append(
@@ -67,10 +84,16 @@ def _report(name, source, *numbers):
 
 
 @functools.cache
-def _runtime(platform, executes, cache, torch_minor):
+def _runtime(platform, executes, cache, torch_minor, *installation):
     paths = bytes(compiler.library()), bytes(cache)
     return native.harness().emulator_create(
-        platform.encode(), *paths, torch_minor, executes, native.host_compiler, _report
+        platform.encode(),
+        *paths,
+        torch_minor,
+        native.Installation(*installation),
+        executes,
+        native.host_compiler,
+        _report,
     )
 
 
@@ -88,6 +111,9 @@ def emulate(
     checks_kernels=True,
     cache=None,
     torch_minor=TORCH_MINOR,
+    architecture=90,
+    nvrtc_patch=0,
+    has_driver=True,
 ):
     """Sends lanefold's calls on CPU tensors to an emulated GPU, and yields it. Blocks nest.
 
@@ -95,8 +121,9 @@ def emulate(
     multiprocessors: what the planner is told, if not an H100's 132 or an Apple GPU's 40.
     forward_progress: without it, a split scan takes three passes.
     executes: if False, launches are only recorded, which suits shapes of any size.
-    checks_kernels: if False, Metal skips its known-answer checks, and so their launches.
+    checks_kernels: if False, there are no known-answer checks, and so none of their launches.
     cache: a folder for compiled kernels. A new one also gives a runtime that has built none.
+    architecture: the CUDA device to plan for, such as 75 for sm_75.
     """
     if platform not in ("cuda", "metal"):
         raise ValueError(f"there is no emulator for {platform!r}")
@@ -109,7 +136,10 @@ def emulate(
         counts_traffic,
         checks_kernels,
     )
-    runtime = _runtime(platform, executes, cache or compiler.folder() / "kernels", torch_minor)
+    cache = cache or compiler.folder() / "kernels"
+    runtime = _runtime(
+        platform, executes, cache, torch_minor, architecture, nvrtc_patch, has_driver
+    )
     _active.append(Gpu(runtime, settings))
     _active[-1].activate()
     try:
@@ -119,4 +149,4 @@ def emulate(
         if _active:
             _active[-1].activate()
         else:
-            native.divert(None)
+            native.divert(None, None)

@@ -40,10 +40,13 @@ EMULATOR_MATH(fmod)
 #define __cvta_generic_to_shared(address) (address)
 #define assert(condition) emulator_assert(condition, #condition)
 
-EMULATOR_UNWATCHED unsigned atomicAdd(unsigned* counter, unsigned step) {
+EMULATOR_UNWATCHED unsigned atomicInc(unsigned* counter, unsigned last) {
   __tsan_volatile_write4(counter);
-  return (*counter += step) - step;
+  const unsigned before = *counter;
+  *counter = before >= last ? 0 : before + 1;
+  return before;
 }
+inline void __threadfence() {}
 
 __forceinline__ int __any_sync(unsigned mask, int truth) {
   for (unsigned step = 1; step < 32; step *= 2) {
@@ -66,6 +69,13 @@ __forceinline__ void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsi
   const unsigned words[4] = {x, y, z, w};
   emulator_access_16(to, true);
   emulator_copy(to, words, 16);
+}
+__forceinline__ void ptx_ld_relaxed_gpu_global_u64(unsigned long& word,
+                                                   const volatile unsigned long* from) {
+  word = *from;
+}
+__forceinline__ void ptx_st_relaxed_gpu_global_u64(volatile unsigned long* to, unsigned long word) {
+  *to = word;
 }
 inline void ptx_cvt_f32_f16(float& to, unsigned short from) {
   to = __builtin_bit_cast(_Float16, from);

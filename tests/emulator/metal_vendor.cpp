@@ -2,10 +2,11 @@
 // host. NOLINTBEGIN(readability-identifier-naming, bugprone-reserved-identifier): torch's names
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <mutex>
-#include <sstream>
+#include <set>
 
 #include "vendor.h"
 
@@ -13,15 +14,16 @@ namespace emulator {
 namespace {
 
 constexpr unsigned kSlots = 31;
+constexpr unsigned kConstantSlot = 30;  // the only one that our kernels do not declare writable
 constexpr uint64_t kMostInlineBytes = 4096;
 constexpr ptrdiff_t kMostThreadgroupBytes = 32 << 10;
 constexpr uint64_t kMostThreads = 1024;
 
-// One for the stream, so what a kernel does not bind is left from the one before.
-struct Encoder {
+// Each thread stands for a stream, and what a kernel does not bind is left from the one before.
+thread_local struct Encoder {
   const Kernel* function = nullptr;
   std::array<void*, kSlots> slots{};
-  std::array<std::array<int64_t, kMostInlineBytes / 8>, kSlots> bytes{};
+  std::array<int64_t, kMostInlineBytes / 8> bytes{};
 } encoder;
 
 thread_local bool in_command_block = false;
@@ -59,12 +61,17 @@ EMULATOR_API int aoti_torch_mps_get_kernel_function(void* shaders, const char* n
 
 EMULATOR_API int aoti_torch_mps_run_command_block(void* function, void (*block)(void*, void*),
                                                   void* data) {
-  static std::mutex queue;
-  const std::scoped_lock lock(queue);
+  // torch keeps the encoder in the function, so a second stream would take the first one's place.
+  static std::mutex mutex;
+  static std::set<void*> encoding;
+  if (const std::scoped_lock lock(mutex); !encoding.insert(function).second)
+    return fail("two streams share the function's encoder");
   in_command_block = true;
   block(function, data);
   in_command_block = false;
   encoder.function = nullptr;
+  const std::scoped_lock lock(mutex);
+  encoding.erase(function);
   return 0;
 }
 
@@ -83,10 +90,11 @@ EMULATOR_API int aoti_torch_mps_set_arg_tensor(const Kernel* function, unsigned 
 
 EMULATOR_API int torch_mps_set_arg_bytes(const Kernel* function, unsigned slot, const void* data,
                                          uint64_t bytes) {
-  if (check_slot(function, slot) != 0 || bytes == 0 || bytes > kMostInlineBytes)
-    std::abort();  // as Metal does
-  encoder.bytes[slot].fill(-1);
-  encoder.slots[slot] = std::memcpy(encoder.bytes[slot].data(), data, bytes);
+  if (check_slot(function, slot) != 0 || slot != kConstantSlot || bytes == 0 ||
+      bytes > kMostInlineBytes)
+    std::abort();  // as Metal's validation does
+  std::ranges::fill(encoder.bytes, -1);
+  encoder.slots[slot] = std::memcpy(encoder.bytes.data(), data, bytes);
   return 0;
 }
 

@@ -30,6 +30,10 @@ class Settings(Structure):
     )
 
 
+class Installation(Structure):
+    _fields_ = (("architecture", c_int), ("nvrtc_patch", c_int), ("has_driver", c_bool))
+
+
 class Buffer(Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_int64), ("tensor", c_void_p))
 
@@ -40,14 +44,20 @@ HostCompiler = CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p)
 host_compiler = HostCompiler(lambda *texts: compiler.compile_kernel(*(t.decode() for t in texts)))
 
 divert = CDLL(str(lanefold._library.PATH)).lanefold_divert_host_tensors
-divert.argtypes = [c_void_p]
+divert.argtypes = [c_void_p, c_void_p]
 
 
 @functools.cache
 def harness():
     library = CDLL(str(compiler.library()))
     for name, result, arguments in [
-        ("create", c_void_p, [c_char_p, c_char_p, c_char_p, c_int, c_bool, HostCompiler, Report]),
+        (
+            "create",
+            c_void_p,
+            [*[c_char_p] * 3, c_int, POINTER(Installation), c_bool, HostCompiler, Report],
+        ),
+        ("set_stream", None, [c_void_p, c_int64, c_bool]),
+        ("replay", c_char_p, [c_void_p]),
         ("configure", None, [c_void_p, POINTER(Settings)]),
         ("run_source", c_char_p, [c_void_p, c_char_p, c_char_p, c_int64, c_int, Buffers, c_bool]),
         ("run_nvrtc", c_char_p, [c_char_p, c_char_p, c_char_p, c_int, c_char_p]),

@@ -19,6 +19,21 @@ using HostCompiler = bool (*)(const char* platform, const char* source, const ch
                               const char* path);
 inline HostCompiler host_compiler = nullptr;
 
+// What the CUDA stand-ins answer a runtime that is starting. It is mirrored in native.py.
+struct Installation {
+  int architecture;
+  int nvrtc_patch;
+  bool has_driver;
+};
+inline Installation installation{90, 0, true};
+
+// The stream that this thread's work goes on, whatever handle comes with it.
+struct Stream {
+  uint64_t id = 0;
+  bool capturing = false;
+};
+inline thread_local Stream stream;
+
 // For this thread's next launch, and from its last.
 inline thread_local Conditions conditions;
 inline thread_local std::map<const void*, void*> tensor_data;

@@ -133,23 +133,29 @@ LF_FN void store_16_shared(void* to, Array<u32, 4> words) {
   *static_cast<SixteenBytes*>(to) = SixteenBytes{words};
 }
 
-// Starts a copy from global to shared memory, if one of this size can go by no register.
+// Whether a copy of this size from global to shared memory can go by no register.
+LF_FN constexpr bool copies_in_background(int bytes) {
+#if __CUDA_ARCH__ >= 800
+  return bytes >= 4;
+#else
+  return false;
+#endif
+}
+
+// Starts such a copy.
 template <int kBytes>
-LF_FN bool start_copy(void* to, const void* from) {
+LF_FN void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   const auto target = __cvta_generic_to_shared(to);
   const auto source = __cvta_generic_to_global(from);
   if (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "l"(target), "l"(source));
-  } else if (kBytes >= 4) {
+  } else {
     constexpr int kSize = kBytes == 8 ? 8 : 4;
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                  :
                  : "l"(target), "l"(source), "n"(kSize));
   }
-  return kBytes >= 4;
-#else
-  return false;
 #endif
 }
 
@@ -168,10 +174,28 @@ LF_FN void require_offsets(bool sound) {
 LF_FN u32 shuffle_word(u32 word, u32 lane) { return __shfl_sync(~0U, word, lane); }
 LF_FN void block_barrier() { __syncthreads(); }
 
-// Between blocks. An aligned volatile access is relaxed and never torn.
-LF_FN u64 load_relaxed(const u64* from) { return *static_cast<const volatile u64*>(from); }
-LF_FN void store_relaxed(u64* to, u64 word) { *static_cast<volatile u64*>(to) = word; }
-LF_FN u32 take_ticket(u64* counter) { return atomicAdd(reinterpret_cast<u32*>(counter), 1U); }
+// Between the blocks of one GPU. A volatile access would be ordered for the whole system.
+LF_FN u64 load_relaxed(const u64* from) {
+  u64 word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];"
+               : "=l"(word)
+               : "l"(__cvta_generic_to_global(from)));
+  return word;
+}
+LF_FN void store_relaxed(u64* to, u64 word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(to)), "l"(word));
+}
+// The last of `count` tickets sets the counter back to zero.
+LF_FN u32 take_ticket(u32* counter, u32 count) { return atomicInc(counter, count - 1); }
+// Between two barriers, this shows a block what the blocks with earlier tickets had written.
+LF_FN u32 take_fenced_ticket(u32* counter, u32 count) {
+  __threadfence();
+  const u32 ticket = take_ticket(counter, count);
+  __threadfence();
+  return ticket;
+}
 LF_FN bool any_lane(bool truth) { return __any_sync(~0U, truth ? 1 : 0) != 0; }
 LF_FN void back_off() { __nanosleep(100); }
 

@@ -97,10 +97,9 @@ LF_FN void store_16_shared(threadgroup void* to, Array<u32, 4> words) {
 }
 
 // Every copy goes by way of registers.
+LF_FN constexpr bool copies_in_background(int /*bytes*/) { return false; }
 template <int kBytes>
-LF_FN bool start_copy(threadgroup void* /*to*/, device const void* /*from*/) {
-  return false;
-}
+LF_FN void start_copy(threadgroup void* /*to*/, device const void* /*from*/) {}
 LF_FN void await_copies() {}
 
 // The host has checked them.
@@ -117,7 +116,8 @@ LF_FN u64 load_relaxed(device const u64* from) { return *from; }
 LF_FN void store_relaxed(device u64* to, u64 word) { *to = word; }
 
 // The single pass alone calls these, and `LF_ENTRY` refuses it.
-LF_FN u32 take_ticket(device u64* /*counter*/) { return 0; }
+LF_FN u32 take_ticket(device u32* /*counter*/, u32 /*count*/) { return 0; }
+LF_FN u32 take_fenced_ticket(device u32* /*counter*/, u32 /*count*/) { return 0; }
 LF_FN bool any_lane(bool truth) { return truth; }
 LF_FN void back_off() {}
 

@@ -4,7 +4,8 @@ import shlex
 import subprocess
 
 
-def compile_library(source: str, flags: str, path: str) -> None:
+def compile_library(source: str, flags: str, path: str) -> str | None:
+    """Returns the cause of a failure."""
     from torch.utils.cpp_extension import get_cxx_compiler  # which is slow to import
 
     compiler = get_cxx_compiler()
@@ -13,9 +14,10 @@ def compile_library(source: str, flags: str, path: str) -> None:
     try:
         result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     except OSError as error:
-        raise RuntimeError(
+        return (
             f"a function of your own needs a C++ compiler to run on the CPU, but {compiler!r} "
             f"did not start ({error.strerror}); install one, or name it in CXX"
-        ) from None
+        )
     if result.returncode != 0:
-        raise RuntimeError(f"{compiler} did not compile the function:\n{result.stderr[:4000]}")
+        return f"{compiler} did not compile the function:\n{result.stderr[:4000]}"
+    return None

@@ -127,7 +127,7 @@ def _fake(
 
 
 _library = torch.library.Library("lanefold", "FRAGMENT")
-_library.define("_compile(str source, str flags, str path) -> ()")
+_library.define("_compile(str source, str flags, str path) -> str?")
 _library.impl("_compile", compile_library, "CompositeExplicitAutograd")
 _library.define(
     "_traced(str op, str? combine, str? map, Scalar[] identity, int[]? dim, bool keepdim, "

@@ -1,0 +1,111 @@
+#include "plan/cut.h"
+
+#include <algorithm>
+
+#include "plan/access.h"
+#include "plan/arithmetic.h"
+
+namespace lanefold::plan {
+namespace {
+
+bool is_staged(const KernelSpec& spec) {
+  return spec.kernel == Kernel::kScan || spec.kernel == Kernel::kReduceTiles;
+}
+
+// The threads that share a row of `ReduceRows`.
+int row_team(const KernelSpec& spec, const Problem& problem, const Grouping& grouping) {
+  const int pack = spec.pack[kInput];
+  const int packs_in_16_bytes = full_input_pack(problem) / pack;
+  const i64 packs = problem.length() / pack;
+  const i64 most_items = most_row_items(problem, grouping, pack);
+  // A team's first load covers a sector, if the row does.
+  const int least = clamp_pow2(packs, 1, kSectorBytes / kPackBytes * packs_in_16_bytes);
+  const int team = clamp_pow2(ceil_div(packs, most_items), std::min(least, spec.team), spec.team);
+  const MonoidInfo monoid = spec.monoid();
+  if (!monoid.is_heavy() && !(monoid.laws & (kScaled | kSerial))) return team;
+  const int line_team = std::min(team, 2 * kCacheLineBytes / kPackBytes * packs_in_16_bytes);
+  return clamp_pow2(ceil_div(packs, most_items * grouping.costly_trips), line_team, spec.team);
+}
+
+int team_of(const KernelSpec& spec, const Problem& problem, const Grouping& grouping) {
+  if (!spec.any_team) return spec.team;
+  if (!is_staged(spec)) return row_team(spec, problem, grouping);
+  return clamp_pow2(ceil_div(problem.length(), spec.items), 1, spec.team);
+}
+
+// A dense image takes the shortest odd run that needs no more tiles than the longest. A reduction
+// of several tiles keeps the longest, which is whole batches.
+int items_of(const KernelSpec& spec, i64 length, i64 team) {
+  const i64 tiles = ceil_div(length, team * spec.items);
+  const bool adapts = is_staged(spec) && spec.image == kDense;
+  if (!adapts || (tiles > 1 && spec.kernel != Kernel::kScan)) return spec.items;
+  return static_cast<int>(std::min<i64>(ceil_div(length, tiles * team) | 1, spec.items));
+}
+
+// A tile takes interleaved lines whole if it can, which keeps it in one stretch of memory.
+i64 lines_taken(const KernelSpec& spec, i64 room, i64 inner) {
+  return is_staged(spec) && inner <= room ? room / inner * inner : room;
+}
+
+// Short lines go several to a thread, as long as there are blocks enough.
+i64 room_in_rounds(const KernelSpec& spec, const Problem& problem, const Device& device) {
+  const i64 most = spec.image != kDense
+                       ? line_room(spec)
+                       : spec.staged_lines * position_room(spec) / problem.length();
+  const i64 blocks = i64{device.stream_blocks} * device.multiprocessors;
+  i64 room = spec.threads;
+  while (2 * room <= most && problem.lines() >= 2 * blocks * room) room *= 2;
+  return room;
+}
+
+i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& grouping,
+                const Cut& cut) {
+  if (spec.kernel == Kernel::kScan) return cut.trip_length;
+  const i64 trips = ceil_div(problem.length(), cut.trip_length);
+  if (trips <= grouping.unsplit_trips) return trips * cut.trip_length;
+  const i64 groups_alone = ceil_div(problem.inner(), cut.group_lines);
+  // The columns of a block each end with a costly `combine`, so fewer blocks should take more.
+  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().is_heavy();
+  const i64 most_parts = std::max<i64>(grouping.split_blocks / (costly ? 4 : 1) / groups_alone, 1);
+  return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * cut.trip_length;
+}
+
+}  // namespace
+
+i64 line_room(const KernelSpec& spec) {
+  const int across = spec.kernel == Kernel::kReduceColumns ? spec.pack[kInput] : spec.rounds;
+  return i64{spec.threads} / spec.team * across;
+}
+
+i64 position_room(const KernelSpec& spec) {
+  return i64{spec.team} * spec.items * (spec.kernel == Kernel::kReduceRows ? spec.pack[kInput] : 1);
+}
+
+int loads_of_each(const Problem& problem, int loads) {
+  return std::max(loads / static_cast<int>(ceil_pow2(problem.inputs)), 1);
+}
+
+int most_row_items(const Problem& problem, const Grouping& grouping, int pack) {
+  const int elements = loads_of_each(problem, grouping.row_loads) * full_input_pack(problem);
+  return std::min(elements, grouping.longest_run) / pack;
+}
+
+Cut cut_of(const KernelSpec& spec, const Problem& problem, const Device& device) {
+  Cut cut{};
+  cut.team = team_of(spec, problem, device.grouping);
+  cut.items = items_of(spec, problem.length(), cut.team);
+  cut.trip_length = position_room(spec) / spec.team / spec.items * cut.team * cut.items;
+
+  const bool has_rounds = is_staged(spec) && cut.team == 1 && problem.length() <= cut.items;
+  const i64 room =
+      has_rounds ? room_in_rounds(spec, problem, device) : line_room(spec) * spec.team / cut.team;
+  cut.group_lines = lines_taken(spec, room, problem.inner());
+  cut.groups = ceil_div(problem.lines(), cut.group_lines);
+
+  cut.part_length = part_length(spec, problem, device.grouping, cut);
+  cut.parts = ceil_div(problem.length(), cut.part_length);
+  cut.parts_team = cut.parts <= kWarp / 2 ? 4 : cut.parts <= i64{4} * kWarp ? kWarp : spec.threads;
+  return cut;
+}
+
+}  // namespace lanefold::plan

@@ -1,0 +1,32 @@
+// How a kernel cuts a problem into blocks. What a kernel can take as an argument at little cost is
+// decided here and not in its `KernelSpec`, so that one kernel serves many lengths.
+#pragma once
+
+#include "plan/kernels.h"
+
+namespace lanefold::plan {
+
+// All but the lines follow from the length, the inner size and the dtypes, as they decide the bits.
+struct Cut {
+  int team;         // threads that share a line
+  int items;        // of a thread's run
+  i64 trip_length;  // positions that a block takes in one trip through its loop
+  i64 part_length;  // positions of one part of the axis
+  i64 parts;
+  int parts_team;   // threads that fold the parts of a reduction's line
+  i64 group_lines;  // lines that a block takes
+  i64 groups;
+};
+
+Cut cut_of(const KernelSpec& spec, const Problem& problem, const Device& device);
+
+// The lines and the positions that a kernel has room for in one trip, with its largest team.
+i64 line_room(const KernelSpec& spec);
+i64 position_room(const KernelSpec& spec);
+
+// The packs of each input that a thread of a reduction may hold, of `loads` for all of them.
+int loads_of_each(const Problem& problem, int loads);
+// The most packs of this many elements in a run of `ReduceRows`.
+int most_row_items(const Problem& problem, const Grouping& grouping, int pack);
+
+}  // namespace lanefold::plan
