@@ -65,7 +65,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
 def backend(request):
-    with request.param.context():
+    # The known-answer check takes time, so by default only one of the emulators runs it throughout.
+    checks = request.param.emulated != "metal" or request.config.getoption("all_combinations")
+    with request.param.context(checks_kernels=checks):
         yield request.param
 
 

@@ -108,7 +108,9 @@ def test_a_function_that_suits_only_some_values_passes(tmp_path):
         levels = lanefold.map_reduce(lambda p: ((1 - p * p).sqrt() * 9).int(), "sum", 90 * x, dim=1)
     gap = (phase - x.double().cumsum(1)) / period
     assert (gap - gap.round()).abs().max() < 1e-3
-    assert_equal(levels, ((1 - (90 * x) ** 2).sqrt() * 9).int().sum(1))
+    # torch's own float32 root is not correctly rounded.
+    roots = (1 - (90 * x) ** 2).double().sqrt().float()
+    assert_equal(levels, (roots * 9).int().sum(1))
 
 
 def test_a_function_needs_no_host_compiler_on_a_gpu(tmp_path, monkeypatch):

@@ -56,15 +56,18 @@ def _t5(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("load", [_detr, _t5], ids=["detr", "t5"])
 @torch.no_grad()
-def test_same_outputs_eager_and_compiled(backend, load):
+def test_same_outputs_eager_and_compiled(backend, load, pytestconfig):
+    # Compiling DETR takes minutes.
+    compiles = load is _t5 or pytestconfig.getoption("all_combinations")
     forward, op = load(backend.device)
     stock = forward()
     with lanefold.enabled():
-        eager = forward()
+        results = [forward()]
         assert lanefold.stats()[op].served > 0
-        compiled = torch.compile(forward)()
+        if compiles:
+            results.append(torch.compile(forward)())
     assert not any(stats.handed_back for stats in lanefold.stats().values())
-    for result in (eager, compiled):
+    for result in results:
         assert (result - stock).abs().max() <= 1e-4 * stock.abs().max()
 
 

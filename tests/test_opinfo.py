@@ -73,6 +73,7 @@ def is_ours(op, sample):
     return x.numel() > 0 and (not x.is_complex() or accepts(op, x.dtype))
 
 
+@pytest.mark.either_emulator
 @pytest.mark.parametrize("op", OPS)
 def test_samples_agree_with_stock_and_are_served(backend, op, pytestconfig):
     chosen = list(samples(op, backend))
