@@ -89,21 +89,36 @@ def library():
     return path
 
 
+def _run_compiler(*arguments, source=None):
+    command = ["g++", *COMMON_FLAGS, *KERNEL_FLAGS, "-pipe", *arguments]
+    subprocess.run(command, input=source, cwd=HERE, capture_output=True, text=True, check=True)
+
+
+def _precompiled(text, flags):
+    """A header with this text, which g++ need not parse again."""
+    header = folder() / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()}.h"
+    with FileLock(header.with_suffix(".lock")):
+        if not header.with_suffix(".h.gch").exists():
+            header.write_text(text)
+            _run_compiler(*flags, "-xc++-header", header)
+    return header
+
+
 def _compile(platform, source, name, path):
     """Returns the log of a failure."""
-    if platform == "metal":
-        try:
-            dialect.check(source)
-        except dialect.DialectError as error:
-            return str(error)
-    source, flags = getattr(translate, platform)(source, name)
-    command = ["g++", *COMMON_FLAGS, *KERNEL_FLAGS, *flags, "-pipe", "-xc++", "-c", "-"]
     target = Path(f"{path}.o")
-    result = subprocess.run(
-        [*command, "-o", target], input=source, cwd=HERE, capture_output=True, text=True
-    )
-    if result.returncode != 0:
-        return result.stderr
+    try:
+        if platform == "metal":
+            dialect.check(source)
+        source, flags = getattr(translate, platform)(source, name)
+        # Most kernels have the same text up to their configuration.
+        end = max(source.find(dialect.END_OF_LIBRARY), 0)
+        included = ["-include", _precompiled(source[:end], flags)]
+        _run_compiler(*included, *flags, "-xc++", "-c", "-", "-o", target, source=source[end:])
+    except dialect.DialectError as error:
+        return str(error)
+    except subprocess.CalledProcessError as error:
+        return error.stderr
     # The emulator's library brings the C library, which takes longer to link than all the rest.
     subprocess.run(
         ["gcc", "-shared", "-nostdlib", target, library(), "-lgcc", "-o", path], check=True

@@ -22,6 +22,7 @@ FORBIDDEN_WORDS = (
     r"double|long\s+long|goto|new|delete|noexcept|virtual|try|throw|typeid|dynamic_cast|register"
     r"|thread_local|std\s*::|asm|vertex|fragment|main|__builtin_\w+"
 )
+END_OF_LIBRARY = "\nusing namespace lanefold;\n"
 
 
 class DialectError(Exception):
@@ -94,4 +95,4 @@ def check(source):
     """Raises DialectError if Metal would refuse the source."""
     _check_words(source)
     _clang(source)
-    check_tree(source.partition("\nusing namespace lanefold;\n")[0])
+    check_tree(source.partition(END_OF_LIBRARY)[0])
