@@ -52,9 +52,8 @@ i64 room_in_rounds(const KernelSpec& spec, const Problem& problem, const Device&
   const i64 most = spec.image != kDense
                        ? line_room(spec)
                        : spec.staged_lines * position_room(spec) / problem.length();
-  const i64 blocks = i64{device.stream_blocks} * device.multiprocessors;
   i64 room = spec.threads;
-  while (2 * room <= most && problem.lines() >= 2 * blocks * room) room *= 2;
+  while (2 * room <= most && problem.lines() >= 2 * room * device.blocks_to_fill()) room *= 2;
   return room;
 }
 

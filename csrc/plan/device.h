@@ -64,6 +64,9 @@ struct Device {
   // Whether kernels must pass a known-answer check before they meet a user's data.
   bool checks_kernels = true;
   Grouping grouping{};
+
+  // Enough blocks to keep the device busy.
+  constexpr int blocks_to_fill() const { return stream_blocks * multiprocessors; }
 };
 
 // Shrinks the tiles until a multiprocessor holds three, so that one loads while others are folded.

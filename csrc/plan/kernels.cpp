@@ -54,7 +54,7 @@ class Planner {
     spec_.kernel = Kernel::kScan;
     shape_tile(spec_, problem_, device_);
 
-    if (spec_.levels == 0 || cut_of(spec_, problem_, device_).groups >= blocks_to_fill()) {
+    if (spec_.levels == 0 || cut_of(spec_, problem_, device_).groups >= device_.blocks_to_fill()) {
       passes.push_back(spec_);
     } else if (device_.forward_progress) {
       passes.push_back(variant(Kernel::kScan, kSinglePass));
@@ -114,16 +114,13 @@ class Planner {
     return problem_.columns ? problem_.kept.back() : problem_.axis.back();
   }
 
-  // Enough blocks to keep the device busy.
-  i64 blocks_to_fill() const { return i64{device_.stream_blocks} * device_.multiprocessors; }
-
   // Whether a split reduction should be one launch. A larger one hides its second launch, and its
   // blocks are spared the wait for a counter.
   bool closes_itself(const Cut& cut) const {
     const i64 loads = ceil_div(cut.group_lines * cut.parts_team, spec_.threads) *
                       ceil_div(cut.parts, cut.parts_team);
     return device_.forward_progress && cut.groups <= kGroupCounters &&
-           cut.groups * cut.parts <= blocks_to_fill() && loads <= kMostClosingLoads;
+           cut.groups * cut.parts <= device_.blocks_to_fill() && loads <= kMostClosingLoads;
   }
 
   // Small rows of integers share one kernel, whatever their length and address.
