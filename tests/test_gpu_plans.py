@@ -136,10 +136,12 @@ ARCHITECTURES = {
 
 
 def on_architecture(architecture, config):
-    """The single-pass cumsum, and a share of the other cases that differs between architectures."""
+    """The cases nearest the limits, and a share of the rest that differs between architectures."""
     step = 1 if config.getoption("all_combinations") else 29
     turn = list(ARCHITECTURES).index(architecture) * 3 % step
-    return [case for case in LARGE if case.name == "cumsum_1d"] + (LARGE + OTHER_DTYPES)[turn::step]
+    every = LARGE + OTHER_DTYPES
+    tight = [case for case in every if re.match("cumsum_1d|max_rows-torch.int8", name(case))]
+    return tight + every[turn::step]
 
 
 @needs_nvrtc

@@ -86,7 +86,9 @@ int loads_of_each(const Problem& problem, int loads) {
 
 int most_row_items(const Problem& problem, const Grouping& grouping, int pack) {
   const int elements = loads_of_each(problem, grouping.row_loads) * full_input_pack(problem);
-  return std::min(elements, grouping.longest_run) / pack;
+  // Rows of bytes need a longer run to keep memory busy. Integers leave registers for it.
+  const bool light = problem.is_exact() && !problem.is_masked();
+  return std::min(elements, std::max(grouping.longest_run, light ? 4 * pack : 0)) / pack;
 }
 
 Cut cut_of(const KernelSpec& spec, const Problem& problem, const Device& device) {

@@ -125,8 +125,7 @@ class Planner {
 
   // Small rows of integers share one kernel, whatever their length and address.
   bool is_small_and_exact() const {
-    return !problem_.columns && problem_.program == nullptr && !is_floating(problem_.element) &&
-           lines_ * length_ <= device_.small_elements;
+    return !problem_.columns && problem_.is_exact() && lines_ * length_ <= device_.small_elements;
   }
 
   bool suits_tiles() const {
