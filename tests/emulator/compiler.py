@@ -97,10 +97,12 @@ def _run_compiler(*arguments, source=None):
 def _precompiled(text, flags):
     """A header with this text, which g++ need not parse again."""
     header = folder() / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()}.h"
+    draft, parsed = header.with_suffix(".draft"), header.with_suffix(".h.gch")
     with FileLock(header.with_suffix(".lock")):
-        if not header.with_suffix(".h.gch").exists():
+        if not parsed.exists():
             header.write_text(text)
-            _run_compiler(*flags, "-xc++-header", header)
+            _run_compiler(*flags, "-xc++-header", header, "-o", draft)
+            draft.replace(parsed)
     return header
 
 
@@ -114,7 +116,7 @@ def _compile(platform, source, name, path):
         # Most kernels have the same text up to their configuration.
         end = max(source.find(dialect.END_OF_LIBRARY), 0)
         included = ["-include", _precompiled(source[:end], flags)]
-        _run_compiler(*included, *flags, "-xc++", "-c", "-", "-o", target, source=source[end:])
+        _run_compiler(*flags, *included, "-xc++", "-c", "-", "-o", target, source=source[end:])
     except dialect.DialectError as error:
         return str(error)
     except subprocess.CalledProcessError as error:

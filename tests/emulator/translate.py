@@ -22,10 +22,8 @@ def _ptx_call(ptx):
 def cuda(source, name):
     """The source for the host compiler, and its further flags."""
     call = f"static void emulated_call(void** parameters) {{ emulator_call({name}, parameters); }}"
-    return f"{PTX.sub(_ptx_call, source)}\n{call}\nEMULATOR_EXPORT({name})\n", [
-        "-include",
-        "cuda_intrinsics.h",
-    ]
+    source = f'#include "cuda_intrinsics.h"\n{PTX.sub(_ptx_call, source)}'
+    return f"{source}\n{call}\nEMULATOR_EXPORT({name})\n", ["-I."]
 
 
 def metal(source, _name):
