@@ -185,6 +185,7 @@ def test_no_spills_and_enough_bytes_in_flight(architecture, pytestconfig):
         cases.Case("wide", "cummax", (2**31 + 1,), torch.int8, (0,)),
         cases.Case("wide", "argmin", (3, 2**30 + 16), torch.uint8, (1,)),
         cases.Case("strided", "cumprod", (512, 4001), torch.float64, (1,), layout="sliced"),
+        cases.Case("strided", "min", (2, 2**22), torch.uint8, (1,), layout="sliced"),
         cases.Case("cast", "mean", (9, 999, 7, 7), torch.int16, (0, 2, 3), out_dtype=torch.half),
         cases.Case("complex", "cumprod", (3, 50001), torch.complex128, (1,)),
         cases.Case("complex", "prod", (5000, 64), torch.complex64, (0,)),

@@ -17,7 +17,7 @@ int row_team(const KernelSpec& spec, const Problem& problem, const Grouping& gro
   const int pack = spec.pack[kInput];
   const int packs_in_16_bytes = full_input_pack(problem) / pack;
   const i64 packs = problem.length() / pack;
-  const i64 most_items = most_row_items(problem, grouping, pack);
+  const i64 most_items = most_row_items(spec, problem, grouping);
   // A team's first load covers a sector, if the row does.
   const int least = clamp_pow2(packs, 1, kSectorBytes / kPackBytes * packs_in_16_bytes);
   const int team = clamp_pow2(ceil_div(packs, most_items), std::min(least, spec.team), spec.team);
@@ -84,10 +84,12 @@ int loads_of_each(const Problem& problem, int loads) {
   return std::max(loads / static_cast<int>(ceil_pow2(problem.inputs)), 1);
 }
 
-int most_row_items(const Problem& problem, const Grouping& grouping, int pack) {
+int most_row_items(const KernelSpec& spec, const Problem& problem, const Grouping& grouping) {
+  const int pack = spec.pack[kInput];
   const int elements = loads_of_each(problem, grouping.row_loads) * full_input_pack(problem);
-  // Rows of bytes need a longer run to keep memory busy. Integers leave registers for it.
-  const bool light = problem.is_exact() && !problem.is_masked();
+  // Rows of bytes need a longer run to keep memory busy. Aligned packs of integers leave registers
+  // for it.
+  const bool light = problem.is_exact() && !spec.masked && spec.access[kInput] == kAlong;
   return std::min(elements, std::max(grouping.longest_run, light ? 4 * pack : 0)) / pack;
 }
 

@@ -26,7 +26,7 @@ i64 position_room(const KernelSpec& spec);
 
 // The packs of each input that a thread of a reduction may hold, of `loads` for all of them.
 int loads_of_each(const Problem& problem, int loads);
-// The most packs of this many elements in a run of `ReduceRows`.
-int most_row_items(const Problem& problem, const Grouping& grouping, int pack);
+// The most packs in a run of `ReduceRows`, once the accesses are chosen.
+int most_row_items(const KernelSpec& spec, const Problem& problem, const Grouping& grouping);
 
 }  // namespace lanefold::plan

@@ -162,7 +162,7 @@ class Planner {
     spec_.any_team = true;
     const bool plain = is_small_and_exact();
     const int pack = choose_input_pack(kAlong, plain ? 1 : full_input_pack(problem_));
-    spec_.items = most_row_items(problem_, grouping_, pack);
+    spec_.items = most_row_items(spec_, problem_, grouping_);
     if (plain) return;
     // Short rows take a quarter of the longest run or, in whole packs, a half.
     const i64 needed = ceil_div(length_ / pack, cut_of(spec_, problem_, device_).team);
