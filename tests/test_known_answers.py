@@ -26,13 +26,13 @@ def plant(monkeypatch, tmp_path):
     """Gives a GPU that has built nothing yet, and whose compiler changes the source."""
     real = compiler.compile_kernel
 
-    def plant(platform, old, new, only=""):
+    def plant(platform, old, new, only="", **settings):
         def compile_kernel(platform, source, name, path):
             assert old in source
             return real(platform, source.replace(old, new if only in name else old), name, path)
 
         monkeypatch.setattr(compiler, "compile_kernel", compile_kernel)
-        return emulate(platform, cache=tmp_path / "first")
+        return emulate(platform, cache=tmp_path / "first", **settings)
 
     return plant
 
@@ -70,6 +70,16 @@ def test_a_kernel_that_is_wrong_never_meets_the_data(plant, platform, op, dtype,
     with plant(platform, old, new), pytest.raises(RuntimeError, match=FAILED):
         getattr(lanefold, op)(x, 1, out=out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("shape", [(300_000,), (5000, 64)], ids=str)
+def test_the_check_reaches_a_node_above_tiles_of_full_size(plant, shape):
+    parent = "publish(line, level + 1, node / C::kFanout, {}, tid);"
+    with (
+        plant("cuda", parent.format("total"), parent.format("M::identity()"), shrunk=False),
+        pytest.raises(RuntimeError, match=FAILED),
+    ):
+        lanefold.cumsum(torch.ones(shape), 0)
 
 
 @pytest.mark.parametrize("op", ["cumsum", "sum"])

@@ -7,7 +7,7 @@ namespace lanefold::gpu {
 namespace {
 
 // A new number here retires the verdicts on disk, as a change to the check itself must.
-constexpr std::string_view kCheckEdition = "// Known-answer check 1\n";
+constexpr std::string_view kCheckEdition = "// Known-answer check 2\n";
 
 }  // namespace
 

@@ -55,8 +55,8 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem, const Devic
   const KernelSpec& main = main_kernel(specs);
   const bool scan = main.kernel == Kernel::kScan;
   // Enough for a second group of lines, for several parts, and for a node above the tiles.
-  const bool has_tree = std::ranges::count(specs, Kernel::kScanLevel, &KernelSpec::kernel) > 0;
-  const i64 trips = has_tree ? main.fanout + 1 : scan ? 5 : device.grouping.unsplit_trips + 1;
+  const i64 tiles = std::max(main.levels > 1 ? main.fanout + 1 : 0, 5);
+  const i64 trips = scan ? tiles : device.grouping.unsplit_trips + 1;
   const bool packs_across = problem.columns || std::ranges::count(main.access, kAcross) > 0;
 
   Problem probe = problem;
