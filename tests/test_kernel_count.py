@@ -65,6 +65,7 @@ def test_twelve_kernels_serve_every_length(op, dtype, layout):
         ("cuda", 75, "std", torch.float64, (128, 5)),
         ("cuda", 75, "argmax", torch.int64, (128, 3)),
         ("metal", 90, "cumsum", torch.int32, (2, 3)),
+        ("metal", 90, "cumsum", torch.complex64, (2, 32)),
     ],
     ids=str,
 )

@@ -54,7 +54,7 @@ class Planner {
     spec_.kernel = Kernel::kScan;
     shape_tile(spec_, problem_, device_);
 
-    if (spec_.levels == 0 || cut_of(spec_, problem_, device_).groups >= device_.blocks_to_fill()) {
+    if (streams()) {
       passes.push_back(spec_);
     } else if (device_.forward_progress) {
       passes.push_back(variant(Kernel::kScan, kSinglePass));
@@ -112,6 +112,14 @@ class Planner {
   // The dim that the input's packs would lie on.
   const Dim& fastest() const {
     return problem_.columns ? problem_.kept.back() : problem_.axis.back();
+  }
+
+  // Whether each block of a scan should take whole lines. One small family of tiles is not worth
+  // two passes, nor the two kernels that they would take.
+  bool streams() const {
+    const bool one_small_family = spec_.levels == 1 && spec_.fanout <= grouping_.least_fanout;
+    return spec_.levels == 0 || (one_small_family && !device_.forward_progress) ||
+           cut_of(spec_, problem_, device_).groups >= device_.blocks_to_fill();
   }
 
   // Whether a split reduction should be one launch. A larger one hides its second launch, and its
