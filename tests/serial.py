@@ -69,14 +69,16 @@ def scan(
         seeds = np.moveaxis(np.broadcast_to(seed, ends_shape), dim or 0, 0)
 
     values, positions = np.zeros(elements.shape, kind), np.zeros(elements.shape, int)
+    gains = np.where(resets, 0, gains)
+    any_reset = resets.any(axis=tuple(range(1, resets.ndim))).tolist()
     states = np.zeros((len(seeds), *elements.shape[1:]), kind)
     for segment, (begin, end) in enumerate(pairwise(borders)):
         state, where = seeds[segment].astype(kind), -1
         for t in range(begin, end)[:: -1 if reverse else 1]:
-            state, where = np.where(resets[t], blank, state), np.where(resets[t], -1, where)
+            if any_reset[t]:
+                state, where = np.where(resets[t], blank, state), np.where(resets[t], -1, where)
             before = state, where
-            gain = np.where(resets[t], 0, gains[t])
-            state, where = _step(op, state, where, elements[t], gain, t)
+            state, where = _step(op, state, where, elements[t], gains[t], t)
             values[t], positions[t] = before if exclusive else (state, where)
         states[segment] = state
     if include_initial:

@@ -64,6 +64,7 @@ def test_initial_counts_once_however_a_line_is_split(backend, inner):
 
 
 @pytest.mark.parametrize("dtype", [d for d in DTYPES if d.itemsize < 8], ids=str)
+@pytest.mark.either_emulator
 def test_identities_are_those_of_the_dtype(backend, dtype):
     x = draw("max", (3, 40), dtype)
     check_reduction(backend, "aminmax", x, [1], {"where": torch.tensor([[False], [True], [False]])})
@@ -102,6 +103,7 @@ def test_crowds_of_empty_segments(backend):
 
 
 @pytest.mark.parametrize("op", ALL_SCANS)
+@pytest.mark.either_emulator
 def test_a_state_continues_a_scan_unrounded(backend, op):
     x = (torch.rand(3, 600) / 64 + 127 / 128).bfloat16()
     gain = {"a": 0.999} if op == "linear_recurrence" else {}

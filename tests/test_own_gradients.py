@@ -49,6 +49,7 @@ def compare(found, expected, variables, **tolerance):
         "include_initial reverse initial",
     ],
 )
+@pytest.mark.either_emulator
 def test_scan(backend, name, names):
     monoid, names = MONOIDS[name], names.split()
     xs = leaves(monoid.draw((2, 9, 3)), backend)

@@ -28,6 +28,7 @@ def positions(shape, dim):
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(2, 1), (1, 3), (1, 70)])
+@pytest.mark.either_emulator
 def test_intervals_meet_only_their_neighbours(backend, outer, inner):
     """Each result is a prefix, so a long line checks the boundary of every group and tile."""
     torch.set_num_threads(3)
@@ -93,6 +94,7 @@ OFFSETS = torch.tensor([0, 0, 1, 30, 30, 41])
         (0, "include_initial initial"),
     ],
 )
+@pytest.mark.either_emulator
 def test_scan_options_on_mixed_dtypes(backend, dim, names):
     names = names.split()
     shape = (3, 41) if dim else (41, 3)

@@ -35,6 +35,11 @@ KERNEL_FLAGS = [
     *("-std=c++14", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions"),
     # A barrier or shuffle is known by its address, so the compiler must not copy one.
     *("-fno-thread-jumps", "-fno-tree-ch"),
+    # A kernel takes longer to compile than to run, so these passes cost more than they gain.
+    *("-fno-tree-pta", "-fno-ipa-modref", "-fno-tree-dse", "-fno-tree-dominator-opts"),
+    *("-fno-tree-sink", "-fno-tree-reassoc", "-fno-tree-slsr", "-fno-tree-bit-ccp"),
+    *("-fno-move-loop-invariants", "-fno-forward-propagate", "-fno-dse", "-fno-cprop-registers"),
+    *("-fno-if-conversion", "-fno-if-conversion2", "-fno-shrink-wrap", "-fira-region=one"),
     *("-fsanitize=thread", "--param=tsan-distinguish-volatile=1"),
     "--param=tsan-instrument-func-entry-exit=0",
 ]
