@@ -9,10 +9,11 @@ import importlib.util
 import json
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 OPTIONS = [
-    *("-fsyntax-only", "-x", "clcpp"),
+    *("-x", "clcpp"),
     *("-cl-std=clc++2021", "-target", "spir64", "-cl-no-stdinc", "-nostdinc"),
     *("-isystem", Path(__file__).with_name("dialect_include")),
     *("-Werror=pre-c++17-compat", "-Werror=c++20-extensions", "-Werror=c++23-extensions"),
@@ -34,9 +35,9 @@ def zig():
     return Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
 
 
-def _clang(source, *options):
+def _clang(*arguments, source=None):
     result = subprocess.run(
-        [zig(), "clang", *OPTIONS, *options, "-"], input=source, capture_output=True, text=True
+        [zig(), "clang", *OPTIONS, *arguments], input=source, capture_output=True, text=True
     )
     if result.returncode != 0:
         raise DialectError(result.stderr)
@@ -84,15 +85,25 @@ def _check_node(node, parent):
 
 
 @functools.cache
-def check_tree(source):
-    """The slow half, which sees templates as they are written and so need not see each kernel."""
-    dump = _clang(source, "-Xclang", "-ast-dump=json")
+def _check_library(source):
+    """The slow half, which sees templates as they are written and so need not see each kernel.
+
+    It returns a temporary folder in which the source is a precompiled header.
+    """
+    _check_words(source)
+    dump = _clang("-fsyntax-only", "-Xclang", "-ast-dump=json", "-", source=source)
     for node in json.loads(dump)["inner"]:
         _check_node(node, None)
+    folder = tempfile.TemporaryDirectory()
+    header = Path(folder.name, "library.h")
+    header.write_text(source)
+    _clang("-c", "-Xclang", "-emit-pch", header, "-o", header.with_suffix(".pch"))
+    return folder
 
 
 def check(source):
     """Raises DialectError if Metal would refuse the source."""
-    _check_words(source)
-    _clang(source)
-    check_tree(source.partition(END_OF_LIBRARY)[0])
+    library, end, rest = source.partition(END_OF_LIBRARY)
+    parsed = Path(_check_library(library).name, "library.pch")
+    _check_words(rest)
+    _clang("-fsyntax-only", "-include-pch", parsed, "-", source=end + rest)
