@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.emulator import dialect
+from tests.emulator import dialect, translate
 from tests.marks import needs_emulator
 
 pytestmark = needs_emulator
@@ -11,7 +11,7 @@ PREAMBLE = "#include <metal_stdlib>\nstruct Pair { int a, b; };\n"
 
 def test_a_template_is_checked_as_a_kernel_instantiates_it():
     library = PREAMBLE + "namespace lanefold { template <class T> void f(T p) { *p = 1; } }"
-    library += dialect.END_OF_LIBRARY
+    library += translate.END_OF_LIBRARY
     dialect.check(library + "void g(device int* p) { f(p); }")
     with pytest.raises(dialect.DialectError, match="read-only"):
         dialect.check(library + "void g(constant int* p) { f(p); }")

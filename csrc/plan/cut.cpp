@@ -89,7 +89,7 @@ int most_row_items(const KernelSpec& spec, const Problem& problem, const Groupin
   const int elements = loads_of_each(problem, grouping.row_loads) * full_input_pack(problem);
   // Rows of bytes need a longer run to keep memory busy. Aligned packs of integers leave registers
   // for it.
-  const bool light = problem.is_exact() && !spec.masked && spec.access[kInput] == kAlong;
+  const bool light = problem.folds_integers() && !spec.masked && spec.access[kInput] == kAlong;
   return std::min(elements, std::max(grouping.longest_run, light ? 4 * pack : 0)) / pack;
 }
 

@@ -133,7 +133,8 @@ class Planner {
 
   // Small rows of integers share one kernel, whatever their length and address.
   bool is_small_and_exact() const {
-    return !problem_.columns && problem_.is_exact() && lines_ * length_ <= device_.small_elements;
+    return !problem_.columns && problem_.folds_integers() &&
+           lines_ * length_ <= device_.small_elements;
   }
 
   bool suits_tiles() const {

@@ -143,8 +143,8 @@ struct Problem {
     return is_result(operand) ? is_scan() && operand != kState
                               : operand != kSeed && operand != kOffsets;
   }
-  // Whether every grouping is sure to give the same bits.
-  bool is_exact() const { return program == nullptr && !is_floating(element); }
+  // Whether it is a built-in fold of integers, for which every grouping gives the same bits.
+  bool folds_integers() const { return program == nullptr && !is_floating(element); }
   bool is_masked() const { return !is_scan() && (has(kFlags) || ignores_nan || counts); }
   bool is_segmented() const { return has(kOffsets) || (is_scan() && has(kFlags)); }
   // These two are for offsets in host memory. The second finds the first that is no less.

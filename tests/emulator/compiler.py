@@ -119,7 +119,7 @@ def _compile(platform, source, name, path):
             dialect.check(source)
         source, flags = getattr(translate, platform)(source, name)
         # Most kernels have the same text up to their configuration.
-        end = max(source.find(dialect.END_OF_LIBRARY), 0)
+        end = max(source.find(translate.END_OF_LIBRARY), 0)
         included = ["-include", _precompiled(source[:end], flags)]
         _run_compiler(*flags, *included, "-xc++", "-c", "-", "-o", target, source=source[end:])
     except dialect.DialectError as error:

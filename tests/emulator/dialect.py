@@ -12,6 +12,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.emulator.translate import END_OF_LIBRARY
+
 OPTIONS = [
     *("-x", "clcpp"),
     *("-cl-std=clc++2021", "-target", "spir64", "-cl-no-stdinc", "-nostdinc"),
@@ -23,7 +25,6 @@ FORBIDDEN_WORDS = (
     r"double|long\s+long|goto|new|delete|noexcept|virtual|try|throw|typeid|dynamic_cast|register"
     r"|thread_local|std\s*::|asm|vertex|fragment|main|__builtin_\w+"
 )
-END_OF_LIBRARY = "\nusing namespace lanefold;\n"
 
 
 class DialectError(Exception):

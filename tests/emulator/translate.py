@@ -3,6 +3,7 @@
 import os
 import re
 
+END_OF_LIBRARY = "\nusing namespace lanefold;\n"
 PTX = re.compile(r'asm(?: volatile)?\("([\w.]+) ?([^"]*);"(.*?)\);', re.DOTALL)
 METAL_ENTRY = re.compile(r"kernel void (\w+)\((.*?\]\])\)", re.DOTALL)
 METAL_INPUTS = {
