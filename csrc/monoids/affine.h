@@ -101,9 +101,16 @@ struct Affine {
   static LF_FN Results<N> finish(State s, Finish<N> /*how*/) { return {s.bias, s.bias}; }
 
   static LF_FN State settled(State s) { return {identity().gain, s.bias}; }
+  // No product of the gains may underflow. Half of the range is left for those products to grow in,
+  // and half for the elements that they multiply.
   template <int kCount>
   static LF_FN auto regroupable(Item<N, I> item) -> decltype(I{} == I{}) {
-    return is_zero(item.gain) || multiplies_safely<kCount * Parts<N>::kCount>(binade(item.gain));
+    constexpr int kHalf = Number<N>::kBias / 2;
+    constexpr int kShare = (kHalf - 8) / (kCount * Parts<N>::kCount);
+    constexpr int kLeast = (Number<N>::kBias - 1) / (kCount * Parts<N>::kCount);
+    const Part<N> gain = binade(item.gain);
+    const auto moderate = gain >= two_to<Part<N>>(-kLeast) && gain < two_to<Part<N>>(kShare);
+    return (moderate || is_zero(item.gain)) && binade(item.x) < two_to<Part<N>>(kHalf);
   }
 };
 

@@ -10,6 +10,19 @@ LF_FN V binade(Pair<V> z) {
   return larger_size(binade(z.x), binade(z.y));
 }
 
+template <class V>
+LF_FN Pair<V> operator*(Pair<V> z, V scale) {
+  return {z.x * scale, z.y * scale};
+}
+
+template <class X, class I, int N>
+LF_FN Part<X> largest_binade(Run<X, I, N> run) {
+  Part<X> largest = binade(run.value[0]);
+  LF_UNROLL
+  for (int k = 1; k < N; ++k) largest = larger_size(largest, binade(run.value[k]));
+  return largest;
+}
+
 template <class V, class I, class F>
 struct ComplexProduct {
   using Value = Pair<V>;

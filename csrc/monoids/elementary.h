@@ -14,8 +14,7 @@ struct Elementary {
   LF_CONST int kExpTerms = kDouble ? 14 : kWidened ? 10 : 8;
   LF_CONST int kLogTerms = kDouble ? 11 : kWidened ? 7 : 5;
 
-  // Adding this rounds to an integer, and leaves that in the low bits.
-  static LF_FN V rounder() { return splat<V>(i64{3} << (Number<V>::kFractionBits - 1)); }
+  static LF_FN V rounder() { return lanefold::rounder<V>(); }
 
   // x + n ln 2. The constant is a sum of floats, the first so short that n times it is exact.
   static LF_FN V add_ln2(V x, V n) {
@@ -48,14 +47,16 @@ struct Elementary {
     return {multiply_add(exp_slope(rest), rest, splat<V>(1)), shifted};
   }
 
-  // For x too small to overflow. Zero stands in for subnormal results.
+  // e^x times 2^kLift, for x too small to overflow. Zero stands in for subnormal results.
+  template <int kLift = 0>
   static LF_FN V exp(V x) {
     const Exponential e = exponential(x);
-    const V lowest = splat<V>(T(1 - Number<V>::kBias) * T(0.69F));
+    const V lowest = splat<V>(T(1 - Number<V>::kBias - kLift) * T(0.69F));
     // The mask only keeps a power that is not used in range. Clamping `shifted` would do that too,
     // but CUDA 13.0 miscompiles a float64 maximum of which only the low word is used.
     const Bits<V> mask = splat<Bits<V>>(2 * Number<V>::kBias + 1);
-    const Bits<V> biased = ((bit_cast<Bits<V>>(e.shifted) & mask) + Number<V>::kBias) & mask;
+    const Bits<V> biased =
+        ((bit_cast<Bits<V>>(e.shifted) & mask) + (Number<V>::kBias + kLift)) & mask;
     const Bits<V> power = biased - Number<V>::kBias;
     return x < lowest ? V{} : e.series * power_of_two<V>(power);
   }
@@ -66,29 +67,35 @@ struct Elementary {
     V power;
   };
 
-  // The log is 2 atanh((m - 1) / (m + 1)).
-  static LF_FN Split split(V x) {
-    const V unit = nearest_unit(binade(x * T(1.41421356F)));
-    const V m = x * reciprocal_of_unit(unit);
-    const V z = (m - T(1)) / (m + T(1));
+  // The log of 1 + x is 2 atanh(x / (x + 2)). This is for 1 + x within a factor of root 2 of 1.
+  static LF_FN V log1p_of_small(V x) {
+    const V z = x / (x + T(2));
     V series = splat<V>(T(2) / T(2 * kLogTerms - 1));
     LF_UNROLL
     for (int k = kLogTerms - 2; k >= 0; --k) {
       series = multiply_add(series, z * z, splat<V>(T(2) / T(2 * k + 1)));
     }
-    return {series * z, bit_cast<V>(bit_cast<Bits<V>>(rounder()) + exponent_of(unit)) - rounder()};
+    return series * z;
   }
 
-  // For x from 1 to far below the largest number, and NaN.
-  static LF_FN V log(V x) {
-    const Split parts = split(x);
+  // The log of x + offset, where the offset is 0 or 1 and that sum is never rounded.
+  static LF_FN Split split(V x, V offset) {
+    const V unit = nearest_unit(binade((x + offset) * T(1.41421356F)));
+    const V scale = reciprocal_of_unit(unit);
+    return {log1p_of_small(multiply_add(x, scale, multiply_add(offset, scale, splat<V>(-1)))),
+            float_of<V>(exponent_of(unit))};
+  }
+
+  // For x from 0 to far below the largest number, and NaN.
+  static LF_FN V log1p(V x) {
+    const Split parts = split(x, splat<V>(1));
     return add_ln2(parts.log_of_fraction, parts.power);
   }
 
   // For any x that is positive and finite.
   static LF_FN Split split_any(V x) {
     const auto small = x < splat<V>(1);
-    Split parts = split(x * (small ? power_of_two<V>(splat<Bits<V>>(64)) : splat<V>(0.25F)));
+    Split parts = split(x * (small ? two_to<V>(64) : splat<V>(0.25F)), V{});
     parts.power -= small ? splat<V>(64) : splat<V>(-2);
     return parts;
   }

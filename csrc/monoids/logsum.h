@@ -7,7 +7,9 @@
 
 namespace lanefold {
 
-// The result is reference + log(sum). The reference is an element, so the sum is 1 or more.
+// The reference is an element, and the weight of another is exp(x - reference). The result is
+// reference + log1p(others), where `others` sums those weights. The reference's own weight of 1
+// stays out of the sum, as it would swamp the small ones.
 template <class V, class I, bool kWidened>
 struct LogSum {
   using Value = V;
@@ -15,39 +17,47 @@ struct LogSum {
   using Math = Either<Hardware<V>::kPresent, Hardware<V>, Elementary<V, kWidened>>;
   struct State {
     V reference;
-    V sum;
+    V others;
   };
   // To split an axis, the CPU would pay a second exp for every element.
   LF_CONST int kLaws = kCommutative | kSerial;
+  // Weights are held times 2 to this power, so that none that counts is subnormal.
+  LF_CONST int kLift = (Number<V>::kBias + 1) / 2;
 
-  static LF_FN State identity() { return {-infinity<V>(), V{}}; }
+  static LF_FN V one() { return two_to<V>(kLift); }
+  static LF_FN V weight(V gap) { return Math::template exp<kLift>(gap); }
+
+  static LF_FN State identity() { return {-infinity<V>(), -one()}; }
   static LF_FN V padding() { return -infinity<V>(); }
-  static LF_FN State lift(V x, I /*position*/) { return {x, splat<V>(1)}; }
+  static LF_FN State lift(V x, I /*position*/) { return {x, V{}}; }
 
-  // exp(x - reference), which is 1 for equal infinities too.
-  static LF_FN V weight(V x, V reference) {
-    return Math::exp(x == reference ? V{} : x - reference);
-  }
-
-  // Whether x's weight can be added to the sum as it is, with room for 2^60 more like it.
+  // Whether an element may be weighed against a reference that is less than it. The sum must have
+  // room, and the log must not cancel a negative reference.
   static LF_FN auto weighable(V x, V reference) -> decltype(x == x) {
-    return x - reference <= splat<V>(40);
+    const V most = splat<V>(20);
+    const V uncancelled = larger(reference * Scalar<V>(-0.5F), splat<V>(kWidened ? 6 : 1));
+    return x - reference <= (reference < V{} ? smaller(uncancelled, most) : most);
   }
 
+  // Equal infinities weigh the same.
   static LF_FN State combine(State a, State b) {
     const auto a_leads = a.reference >= b.reference;
     const V reference = a_leads ? a.reference : b.reference;
-    const V other = weight(a_leads ? b.reference : a.reference, reference);
-    return {reference, multiply_add(a_leads ? b.sum : a.sum, other, a_leads ? a.sum : b.sum)};
+    const V trailing = a_leads ? b.reference : a.reference;
+    const V sum =
+        multiply_add(a_leads ? b.others : a.others, reciprocal_of_unit(one()), splat<V>(1));
+    return {reference, multiply_add(sum, weight(trailing == reference ? V{} : trailing - reference),
+                                    a_leads ? a.others : b.others)};
   }
 
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) {
-    const V result = s.reference + Math::log(s.sum < splat<V>(1) ? splat<V>(1) : s.sum);
+    const V result = s.reference + Math::log1p(larger(V{}, s.others) * reciprocal_of_unit(one()));
     return {result, result};
   }
 };
 
-// A run's weights are all taken against its largest element, and none waits for another.
+// A run's weights are all taken against its largest element, and none waits for another. The
+// elements that equal it are counted instead.
 template <class V, class I, bool kWidened>
 struct RunFolder<LogSum<V, I, kWidened>> {
   using M = LogSum<V, I, kWidened>;
@@ -56,9 +66,14 @@ struct RunFolder<LogSum<V, I, kWidened>> {
   static LF_FN typename M::State fold(Run<V, I, N> run) {
     if (N == 1) return M::lift(run.value[0], I{});
     const V reference = RunFolder<Extreme<V, I, Greatest<V>>>::fold(run);
+    V ties = -M::one();
     LF_UNROLL
-    for (int k = 0; k < N; ++k) run.value[k] = M::weight(run.value[k], reference);
-    return {reference, RunFolder<Sum<V, I>>::fold(run)};
+    for (int k = 0; k < N; ++k) {
+      const V weight = M::weight(run.value[k] - reference);
+      ties = run.value[k] == reference ? ties + M::one() : ties;
+      run.value[k] = run.value[k] == reference ? V{} : weight;
+    }
+    return {reference, RunFolder<Sum<V, I>>::fold(run) + ties};
   }
 };
 

@@ -1,4 +1,5 @@
-// Reductions of a function of each element: sums that skip NaN, and norms.
+// Reductions of a function of each element: sums that skip NaN, and the norms that need no
+// scaling.
 #pragma once
 
 #include "monoids/complex.h"
@@ -24,36 +25,30 @@ LF_FN V square(Pair<V> z) {
 template <class V>
 LF_FN V magnitude(Pair<V> z) {
   const V unit = nearest_unit(binade(z));
-  const V scale = reciprocal_of_unit(unit);
-  const V result = square_root(square(Pair<V>{z.x * scale, z.y * scale})) * unit;
+  const V result = square_root(square(z * reciprocal_of_unit(unit))) * unit;
   return magnitude(z.x) == infinity<V>() || magnitude(z.y) == infinity<V>() ? infinity<V>()
                                                                             : result;
 }
 
-// A function has the call's parameter too, and a step that undoes it on the result.
-#define LF_FUNCTION(Name, of_x, of_result)       \
-  struct Name {                                  \
-    template <class X, class V>                  \
-    static LF_FN V of(X x, V parameter) {        \
-      static_cast<void>(parameter);              \
-      return of_x;                               \
-    }                                            \
-    template <class V>                           \
-    static LF_FN V undo(V result, V parameter) { \
-      static_cast<void>(parameter);              \
-      return of_result;                          \
-    }                                            \
+// A function comes with a step that undoes it on the result.
+#define LF_FUNCTION(Name, of_x, of_result) \
+  struct Name {                            \
+    template <class X, class V = Part<X>>  \
+    static LF_FN V of(X x) {               \
+      return of_x;                         \
+    }                                      \
+    template <class V>                     \
+    static LF_FN V undo(V result) {        \
+      return of_result;                    \
+    }                                      \
   }
 LF_FUNCTION(NanAsZero, x == x ? x : V{}, result);
 LF_FUNCTION(IsNonzero, magnitude(x) != V{} ? splat<V>(1) : V{}, result);
 LF_FUNCTION(Magnitude, magnitude(x), result < V{} ? V{} : result);  // the largest of none is 0
 LF_FUNCTION(Square, square(x), square_root(result));
-LF_FUNCTION(Power, (Elementary<V, false>::pow(magnitude(x), parameter)),
-            (Elementary<V, false>::pow(result, splat<V>(1) / parameter)));
 #undef LF_FUNCTION
 
-// Elements are X, which is M's Value or a pair of those. Only `RunFolder` has the parameter, so
-// there is no `lift`.
+// Elements are X, which is M's Value or a pair of those.
 template <class X, class M, class Function>
 struct Mapped {
   using Value = X;
@@ -64,9 +59,9 @@ struct Mapped {
   static LF_FN State identity() { return M::identity(); }
   static LF_FN X padding() { return X{}; }
   static LF_FN State combine(State a, State b) { return M::combine(a, b); }
-  static LF_FN Results<Part<X>> finish(State s, Finish<X> how) {
-    const Part<X> result = Function::undo(
-        M::finish(s, Finish<Part<X>>{splat<Part<X>>(1), false, false}).first, how.parameter);
+  static LF_FN Results<Part<X>> finish(State s, Finish<X> /*how*/) {
+    const Part<X> result =
+        Function::undo(M::finish(s, Finish<Part<X>>{splat<Part<X>>(1), false, false}).first);
     return {result, result};
   }
 };
@@ -78,7 +73,7 @@ struct RunFolder<Mapped<X, M, Function>> {
     Run<Part<X>, typename M::Index, N> mapped;
     LF_UNROLL
     for (int k = 0; k < N; ++k) {
-      mapped.value[k] = is_real(run, k) ? Function::of(run.value[k], run.parameter) : M::padding();
+      mapped.value[k] = is_real(run, k) ? Function::of(run.value[k]) : M::padding();
       mapped.position[k] = run.position[k];
     }
     mapped.count = run.count;

@@ -6,7 +6,9 @@
 #include "monoids/logsum.h"
 #include "monoids/mapped.h"
 #include "monoids/product.h"
+#include "monoids/scaled_sum.h"
 #include "monoids/sum.h"
+#include "monoids/tiered_sum.h"
 #include "monoids/welford.h"
 #include "monoids/wrappers.h"
 
@@ -73,29 +75,36 @@ struct Monoids {
   using WideV = typename Target::template Value<Wide>;
   using WideI = typename Target::template Index<Wide>;
 
-  // A product rounds once for each factor, so the CPU gives doubles more digits, as it does floats.
-  using Factor = Either<kFloating && sizeof(T) == 8 && Target::kIsCpu, Twofold<WideV>, WideV>;
+  // Products and variances round at each step, so the CPU gives doubles more digits, as it does
+  // floats.
+  using Longer = Either<kFloating && sizeof(T) == 8 && Target::kIsCpu, Twofold<WideV>, WideV>;
+  // Every sum of float16 numbers, or of their squares, fits a float.
+  LF_CONST bool kShortRange = !kFloating || Same<T, f16>::kValue;
+  // Stock's sums on the CPU are close to a serial loop, so ours must not overflow where that fits.
+  LF_CONST bool kGuardsSums = Target::kIsCpu && !kShortRange;
 
-  using Total = Either<kFloating, CompensatedSum<V, I>, Sum<WideV, WideI>>;
+  using Unscaled = CompensatedSum<V, I>;
+  using Total = Either<kGuardsSums, ScaledSum<Elements<V>, I>,
+                       Either<kFloating, Unscaled, Sum<WideV, WideI>>>;
   using Prod =
-      Either<kFloating, ScaledProduct<WideV, WideI, kWidened, Factor>, Product<WideV, WideI>>;
+      Either<kFloating, ScaledProduct<WideV, WideI, kWidened, Longer>, Product<WideV, WideI>>;
   using Max = Extreme<TightV, TightI, Greatest<TightV, T>>;
   using Min = Extreme<TightV, TightI, Least<TightV, T>>;
   using Argmax = FirstExtreme<V, I, Greatest<V, T>>;
   using Argmin = FirstExtreme<V, I, Least<V, T>>;
   using MinMax = Extremes<TightV, TightI, T>;
-  using Moments = Welford<WideV, WideI, kWidened>;
+  using Moments = Welford<WideV, WideI, kWidened, Longer>;
   using Logsumexp = LogSum<V, I, false>;
   using Nansum = Mapped<V, Total, NanAsZero>;
-  using Norm0 = Mapped<V, Total, IsNonzero>;
-  using Norm1 = Mapped<V, Total, Magnitude>;
-  using Norm2 = Mapped<V, Total, Square>;
-  using NormP = Mapped<WideV, CompensatedSum<WideV, WideI>, Power>;
+  using Norm0 = Mapped<V, Unscaled, IsNonzero>;
+  using Norm1 = Mapped<V, Unscaled, Magnitude>;
+  using Norm2 = Either<kShortRange, Mapped<V, Unscaled, Square>, ScaledSum<Squares<V>, I>>;
+  using NormP = ScaledSum<Powers<WideV>, WideI>;
   using NormMax = Mapped<V, Max, Magnitude>;
   using NormMin = Mapped<V, Min, Magnitude>;
 
-  using Cumsum = Sum<WideV, WideI>;
-  using Cumprod = Either<Target::kIsCpu, Product<WideV, WideI, Factor>, Prod>;
+  using Cumsum = Either<kGuardsSums && !kWidened, TieredSum<V, I>, Sum<WideV, WideI>>;
+  using Cumprod = Either<Target::kIsCpu, Product<WideV, WideI, Longer>, Prod>;
   using Cummax = LastExtreme<V, I, Greatest<V, T>>;
   using Cummin = LastExtreme<V, I, Least<V, T>>;
   using RunningMax = Extreme<V, I, Greatest<V, T>>;
@@ -111,16 +120,17 @@ struct Monoids<Pair<T>, Target> {
   using V = typename Monoids<T, Target>::WideV;
   using I = typename Monoids<T, Target>::WideI;
 
-  using Prod = ComplexProduct<V, I, typename Monoids<T, Target>::Factor>;
+  using Prod = ComplexProduct<V, I, typename Monoids<T, Target>::Longer>;
   using Cumprod = Prod;
   using Recurrence = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, false>;
   using Adjoint = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, true>;
 
-  using Total = CompensatedSum<V, I>;
-  using Norm0 = Mapped<Pair<V>, Total, IsNonzero>;
-  using Norm1 = Mapped<Pair<V>, Total, Magnitude>;
-  using Norm2 = Mapped<Pair<V>, Total, Square>;
-  using NormP = Mapped<Pair<V>, Total, Power>;
+  using Unscaled = CompensatedSum<V, I>;
+  using Norm0 = Mapped<Pair<V>, Unscaled, IsNonzero>;
+  using Norm1 = Mapped<Pair<V>, Unscaled, Magnitude>;
+  using Norm2 = Either<Monoids<T, Target>::kWidened, Mapped<Pair<V>, Unscaled, Square>,
+                       ScaledSum<Squares<Pair<V>>, I>>;
+  using NormP = ScaledSum<Powers<Pair<V>>, I>;
   using NormMax = Mapped<Pair<V>, Extreme<V, I, Greatest<V>>, Magnitude>;
   using NormMin = Mapped<Pair<V>, Extreme<V, I, Least<V>>, Magnitude>;
 };

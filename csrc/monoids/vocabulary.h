@@ -117,7 +117,12 @@ LF_FN V square_root(V x);
 template <class Mask, class T>
 LF_FN T choose(Mask mask, T a, T b);
 
-// Where a platform has instructions for them: `exp`, `log`, and `max` and `min` that keep NaN.
+// Whether a mask is true in every lane. A branch on this must give the same bits either way.
+template <class Mask>
+LF_FN bool all_lanes(Mask mask);
+LF_FN bool all_lanes(bool mask) { return mask; }
+
+// Where a platform has instructions for them: `exp`, `log1p`, and `max` and `min` that keep NaN.
 template <class V>
 struct Hardware {
   LF_CONST bool kPresent = false;
@@ -155,9 +160,15 @@ LF_FN V power_of_two(Bits<V> e) {
   return bit_cast<V>((e + Number<V>::kBias) << Number<V>::kFractionBits);
 }
 
+// The same, in every lane.
+template <class V>
+LF_FN V two_to(int e) {
+  return power_of_two<V>(splat<Bits<V>>(e));
+}
+
 template <class V>
 LF_FN V infinity() {
-  return power_of_two<V>(splat<Bits<V>>(Number<V>::kBias + 1));
+  return two_to<V>(Number<V>::kBias + 1);
 }
 
 // |x| rounded down to a power of two: zero for a subnormal, infinity for infinity and NaN.
@@ -197,6 +208,22 @@ LF_FN V reciprocal_of_unit(V unit) {
 template <class V>
 LF_FN Bits<V> exponent_of(V unit) {
   return (bit_cast<Bits<V>>(unit) >> Number<V>::kFractionBits) - Number<V>::kBias;
+}
+
+// Adding this rounds a small number to a whole one, and leaves that in the low bits.
+template <class V>
+LF_FN V rounder() {
+  return splat<V>(i64{3} << (Number<V>::kFractionBits - 1));
+}
+
+// These convert small whole numbers, for which not every vector unit has an instruction.
+template <class V>
+LF_FN Bits<V> integer_of(V x) {
+  return bit_cast<Bits<V>>(x + rounder<V>()) - bit_cast<Bits<V>>(rounder<V>());
+}
+template <class V>
+LF_FN V float_of(Bits<V> n) {
+  return bit_cast<V>(bit_cast<Bits<V>>(rounder<V>()) + n) - rounder<V>();
 }
 
 // The bfloat16 nearest to a float, ties to even, in the low half of each lane.

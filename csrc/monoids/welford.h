@@ -1,15 +1,18 @@
 // Variance and mean, by merging the moments of runs (Welford; Chan, Golub and LeVeque).
 #pragma once
 
+#include "monoids/complex.h"
 #include "monoids/sum.h"
 
 namespace lanefold {
 
-// `kWidened` says that the elements were floats and V is double, so that the unit can stay 1.
-template <class V, class I, bool kWidened>
+// `kWidened` says that the elements were floats and V is double, so that the unit can stay 1. F is
+// as for `Digits`.
+template <class V, class I, bool kWidened, class F = V>
 struct Welford {
   using Value = V;
   using Index = I;
+  using D = Digits<V, F>;
   // Lengths are in `unit`, a power of two near the largest element, so that squares neither
   // overflow nor underflow. The mean is pivot + offset, which keeps the digits that neighbouring
   // values differ in.
@@ -17,21 +20,18 @@ struct Welford {
     V unit;
     V pivot;
     V offset;
-    V squares;  // of the deviations from the mean
+    F squares;  // of the deviations from the mean
     V count;
   };
   LF_CONST int kLaws = kCommutative;
 
-  static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, V{}, V{}}; }
+  static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, F{}, V{}}; }
   static LF_FN V padding() { return V{}; }
 
   // Two passes over a run, in registers. The second also finds what the first rounded away.
   template <int N>
   static LF_FN State fold(Run<V, I, N> run) {
-    V largest = binade(run.value[0]);
-    LF_UNROLL
-    for (int k = 1; k < N; ++k) largest = larger_size(largest, binade(run.value[k]));
-    const V unit = unit_for(largest);
+    const V unit = unit_for(largest_binade(run));
     const V scale = reciprocal_of_unit(unit);
 
     // Two chains of additions overlap.
@@ -51,8 +51,8 @@ struct Welford {
     }
     const V excess = Tree<Sum<V, I>, N>::fold(terms);
     const V offset = excess / divisor;
-    return {unit, pivot, offset, multiply_add(-excess, offset, squares.at[0] + squares.at[1]),
-            count};
+    return {unit, pivot, offset,
+            D::of(multiply_add(-excess, offset, squares.at[0] + squares.at[1])), count};
   }
 
   // The mean moves from the heavier side, which the identity never is.
@@ -63,8 +63,8 @@ struct Welford {
     const V count = a.count + b.count;
     const V gap = (b.pivot - a.pivot) + (b.offset - a.offset);
     const V shift = gap * (smaller_size(a.count, b.count) / larger_size(count, splat<V>(1)));
-    const V squares =
-        multiply_add(gap * shift, larger_size(a.count, b.count), a.squares + b.squares);
+    const F squares = a.squares + D::of(multiply_add(gap * shift, larger_size(a.count, b.count),
+                                                     D::rounded(b.squares)));
 
     const auto from_b = a.count < b.count;
     const V pivot = from_b ? b.pivot : a.pivot;
@@ -74,7 +74,7 @@ struct Welford {
   }
 
   static LF_FN Results<V> finish(State s, Finish<V> how) {
-    const V spread = s.squares / how.parameter;
+    const V spread = D::rounded(s.squares) / how.parameter;
     return {(how.variant ? square_root(spread) : spread * s.unit) * s.unit,
             s.count > V{} ? if_finite(s.pivot, s.pivot + s.offset, s.pivot) * s.unit : spread};
   }
@@ -88,11 +88,11 @@ struct Welford {
   }
 };
 
-template <class V, class I, bool kWidened>
-struct RunFolder<Welford<V, I, kWidened>> {
+template <class V, class I, bool kWidened, class F>
+struct RunFolder<Welford<V, I, kWidened, F>> {
   template <int N>
-  static LF_FN typename Welford<V, I, kWidened>::State fold(Run<V, I, N> run) {
-    return Welford<V, I, kWidened>::fold(run);
+  static LF_FN typename Welford<V, I, kWidened, F>::State fold(Run<V, I, N> run) {
+    return Welford<V, I, kWidened, F>::fold(run);
   }
 };
 

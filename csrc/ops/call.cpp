@@ -57,7 +57,11 @@ std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Reques
 Fold fold_for(const Operator& op, const Request& request) {
   const double order = request.order;
   if (order == 2) return op.fold;
-  if (std::isinf(order)) return order > 0 ? Fold::kNormMax : Fold::kNormMin;
+  // From this order on, a norm rounds to the size of its extreme element.
+  const bool doubles =
+      at::toRealValueType(request.dtype.value_or(request.input.scalar_type())) == at::kDouble;
+  if (std::abs(order) >= (doubles ? 0x1p57 : 0x1p28))
+    return order > 0 ? Fold::kNormMax : Fold::kNormMin;
   return order == 0 ? Fold::kNorm0 : order == 1 ? Fold::kNorm1 : Fold::kNormP;
 }
 

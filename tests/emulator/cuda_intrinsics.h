@@ -23,6 +23,7 @@ struct Coordinate {
 #define memcpy __builtin_memcpy
 #define __fmaf_rn __builtin_fmaf
 #define __fma_rn __builtin_fma
+#define __fdividef(a, b) ((a) / (b))
 #define __fsqrt_rn __builtin_sqrtf
 #define __dsqrt_rn __builtin_sqrt
 

@@ -116,18 +116,6 @@ LF_FN V from_register(R x) {
   }
 }
 
-template <class Mask>
-LF_FN bool all_lanes(Mask mask) {
-  const auto bits = to_register(mask);
-#if defined(__AVX512F__)
-  return _mm512_testn_epi32_mask(bits, bits) == 0;
-#elif defined(__x86_64__)
-  return LF_MM(movemask_epi8)(bits) == static_cast<int>((u64{1} << kVectorBytes) - 1);
-#else
-  return (bits[0] & bits[1]) == -1;
-#endif
-}
-
 // Copies fewer than 2 x kStep bytes in at most two overlapping moves.
 template <int kStep>
 LF_FN void copy_few(void* to, const void* from, int bytes) {
@@ -236,3 +224,19 @@ LF_FN Halves to_half(Floats x) {
 }
 
 }  // namespace lanefold::cpu::LF_ISA
+
+namespace lanefold {
+
+template <class Mask>
+LF_FN bool all_lanes(Mask mask) {
+  const auto bits = cpu::LF_ISA::to_register(mask);
+#if defined(__AVX512F__)
+  return _mm512_testn_epi32_mask(bits, bits) == 0;
+#elif defined(__x86_64__)
+  return LF_MM(movemask_epi8)(bits) == static_cast<int>((u64{1} << sizeof(Mask)) - 1);
+#else
+  return (bits[0] & bits[1]) == -1;
+#endif
+}
+
+}  // namespace lanefold

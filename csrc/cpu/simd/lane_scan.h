@@ -19,6 +19,7 @@ struct LaneScan {
   static constexpr int kPositions = std::bit_floor(unsigned{kWidth / kInner});
   static constexpr bool kAbsorbs = requires(State s, V x) { M::absorbs(s, x); };
   static constexpr bool kWeighs = requires(V x) { M::weighable(x, x); };
+  static constexpr bool kTiered = requires(V x) { M::is_lower(x); };
 
   // For the right half of each 2 x kHalf positions, the left half's last; else the second operand.
   template <int kHalf>
@@ -87,7 +88,7 @@ struct LaneScan {
     if constexpr ((M::kLaws & kSegmented) != 0) {
       // Shortcuts are worth a branch that segments make hard to predict.
       using Plain = LaneScan<typename M::Inner, kInner>;
-      if constexpr (Plain::kAbsorbs || Plain::kWeighs) {
+      if constexpr (Plain::kAbsorbs || Plain::kWeighs || Plain::kTiered) {
         if (all_lanes(item.head == 0)) return {Plain::advance(running.inner, item), running.headed};
       }
     }
@@ -95,14 +96,19 @@ struct LaneScan {
       if (all_lanes(M::absorbs(running, item.x))) return running;
     }
     if constexpr (kWeighs) {
-      // A line's first element is its first reference.
+      // A line's first element is its first reference, and so has no weight.
       const V x = item.x;
-      const V reference = running.sum == 0 ? shuffle<Every<0, 0>, kWidth>(x, x) : running.reference;
+      const auto is_empty = running.others < 0;
+      const V reference = is_empty ? shuffle<Every<0, 0>, kWidth>(x, x) : running.reference;
       if (all_lanes(M::weighable(x, reference))) {
-        item.x = M::weight(x, reference);
-        running.reference = reference;
-        return {reference, LaneScan<Sum<V, I>, 1>::advance(running.sum, item)};
+        item.x = is_empty && lane_numbers<I>() == 0 ? V{} : M::weight(x - reference);
+        running = {reference, is_empty ? V{} : running.others};
+        return {reference, LaneScan<Sum<V, I>, 1>::advance(running.others, item)};
       }
+    }
+    if constexpr (kTiered) {
+      if (all_lanes(M::is_lower(item.x))) [[likely]]
+        return {LaneScan<typename M::Tier, kInner>::advance(running.lower, item), running.upper};
     }
     const State each = Stepper<M>::lift(item);
     if (!can_regroup(item)) [[unlikely]] {

@@ -23,9 +23,11 @@ struct Reduce {
                               : sizeof(State) > 3 * kVectorBytes     ? 16
                                                                      : 8;
 
+  // Rows are folded by this monoid first, and again by M only if that falls short.
+  using Usual = typename Moderate<M>::Monoid;
   // Whether a vector of rows can go in step, with their states in registers. A user's has a second
   // field, which says that it holds something and is mostly a constant.
-  using Quick = typename Brief<M>::Monoid;
+  using Quick = typename Brief<Usual>::Monoid;
   static constexpr bool kLight = !kMasks && kWidth <= 16 &&
                                  sizeof(typename Quick::State) == sizeof(V) &&
                                  sizeof(V) <= 2 * kVectorBytes;
@@ -211,93 +213,190 @@ struct Reduce {
     return fold_lanes(states);
   }
 
+  // A block's rows; or its layers of `inner` columns, each of which is read as one row. They go in
+  // batches whose lines fill no more than one state.
+  struct Batches {
+    int inner;
+    Cut cut;
+    i64 rows;
+    int size;
+    Pitches pitches;
+    I position = lane_numbers<I>();
+
+    Batches(const Block& block, int inner)
+        : inner(inner),
+          cut(inner == 1 ? block.width : block.rows * inner, inner),
+          rows(inner == 1 ? block.rows : block.layers),
+          size(inner == 1 ? kWidth : 1),
+          pitches(block, inner == 1 ? &Plane::pitch : &Plane::layer_pitch) {
+      if ((M::kLaws & kIndexed) != 0 && inner > 1) position /= splat<I>(inner);
+      position += splat<I>(block.position);
+    }
+
+    int count_from(i64 first) const { return static_cast<int>(std::min<i64>(size, rows - first)); }
+  };
+
+  // Lane k of the result folds line k of the batch. A row is left out unless it is `wanted`.
+  State fold_batch(const Batches& batches, Row row, int count, auto wanted) const {
+    State partial[kWidth];
+    for (int k = 0; k < count; ++k, row = row.moved(batches.pitches, 1))
+      partial[k] = wanted(k) ? fold_row(row, batches.cut, batches.position) : M::identity();
+    return kMasks || batches.inner == 1
+               ? fold_lanes(partial, count)
+               : fold_positions(partial[0], batches.cut.positions, batches.inner);
+  }
+
+  __attribute__((noinline)) LF_LOOP static State fold_again(const Block& block, int inner,
+                                                            i64 first, I done) {
+    const Batches batches(block, inner);
+    return Reduce(block).fold_batch(batches, Row(block).moved(batches.pitches, first),
+                                    batches.count_from(first),
+                                    [&](int k) { return inner > 1 || done[k] == 0; });
+  }
+
+  // Appends the batch of `count` rows from `first`, given what the usual monoid made of it.
+  static void append_batch(State& total, typename Usual::State usual, const Block& block, int inner,
+                           i64 first, int count) {
+    if constexpr (std::is_same_v<Usual, M>) {
+      total = M::combine(total, usual);
+    } else {
+      State state = Moderate<M>::promoted(usual);
+      const I done = Moderate<M>::suffices(usual) | (lane_numbers<I>() >= count * inner);
+      if (!all_lanes(done)) [[unlikely]]
+        state = choose(done, state, fold_again(block, inner, first, done));
+      total = M::combine(total, state);
+    }
+  }
+
+  // These two loops fold for `Full`, the `Reduce` whose states they are given.
   template <class Full>
   __attribute__((noinline)) LF_LOOP static void short_rows(const Block& block,
                                                            typename Full::State* totals) {
     const Reduce self(block);
-    const Cut cut(block.width, 1);
-    const Pitches pitches(block, &Plane::pitch);
-    const I position = lane_numbers<I>() + splat<I>(block.position);
+    const Batches batches(block, 1);
     Row row(block);
-    for (i64 rest = block.rows; rest > 0;
-         rest -= kWidth, row = row.moved(pitches, kWidth), ++totals) {
-      const State folded = self.fold_short_rows(
-          row, pitches, static_cast<int>(std::min<i64>(rest, kWidth)), cut, position);
-      *totals = Full::combine(*totals, Brief<Full>::promoted(folded));
+    for (i64 first = 0; first < batches.rows;
+         first += kWidth, row = row.moved(batches.pitches, kWidth), ++totals) {
+      const int count = batches.count_from(first);
+      const State folded =
+          self.fold_short_rows(row, batches.pitches, count, batches.cut, batches.position);
+      Full::append_batch(*totals, Brief<typename Full::Usual>::promoted(folded), block, 1, first,
+                         count);
     }
   }
 
-  // Rows; or layers of few columns, each of which is read as one row.
+  template <class Full>
   __attribute__((noinline)) LF_LOOP static void along(const Block& block, int inner,
-                                                      State* totals) {
+                                                      typename Full::State* totals) {
     const Reduce self(block);
-    const Cut cut(inner == 1 ? block.width : block.rows * inner, inner);
-    const i64 rows = inner == 1 ? block.rows : block.layers;
-    const Pitches pitches(block, inner == 1 ? &Plane::pitch : &Plane::layer_pitch);
-    I position = lane_numbers<I>();
-    if ((M::kLaws & kIndexed) != 0 && inner > 1) position /= splat<I>(inner);
-    position += splat<I>(block.position);
-    const int batch = inner == 1 ? kWidth : 1;
-
+    const Batches batches(block, inner);
     Row row(block);
-    for (i64 first = 0; first < rows; first += batch, ++totals) {
-      const int count = static_cast<int>(std::min<i64>(batch, rows - first));
-      State partial[kWidth];
-      for (int k = 0; k < count; ++k, row = row.moved(pitches, 1))
-        partial[k] = self.fold_row(row, cut, position);
-      *totals = M::combine(*totals, kMasks || inner == 1
-                                        ? fold_lanes(partial, count)
-                                        : fold_positions(partial[0], cut.positions, inner));
+    for (i64 first = 0; first < batches.rows;
+         first += batches.size, row = row.moved(batches.pitches, batches.size), ++totals) {
+      const int count = batches.count_from(first);
+      const State folded = self.fold_batch(batches, row, count, [](int) { return true; });
+      Full::append_batch(*totals, folded, block, inner, first, count);
     }
   }
 
   static void rows(const Block& block, void* states, const void* /*carries*/) {
+    auto* const totals = static_cast<State*>(states);
     if constexpr (kLight) {
-      if (block.width <= kBriefVectors * kWidth) {
-        return Reduce<Quick, In, Out>::template short_rows<M>(block, static_cast<State*>(states));
-      }
+      if (block.width <= kBriefVectors * kWidth)
+        return Reduce<Quick, In, Out>::template short_rows<Reduce>(block, totals);
     }
-    along(block, 1, static_cast<State*>(states));
+    Reduce<Usual, In, Out>::template along<Reduce>(block, 1, totals);
   }
   static void narrow(const Block& block, void* states, const void* /*carries*/) {
-    along(block, static_cast<int>(block.width), static_cast<State*>(states));
+    Reduce<Usual, In, Out>::template along<Reduce>(block, static_cast<int>(block.width),
+                                                   static_cast<State*>(states));
+  }
+
+  // One vector of columns: a whole run of their rows, or else the `rows` at their end.
+  template <class Count>
+  struct Strip {
+    i64 layer;
+    i64 row;
+    i64 rows;
+    i64 offset;
+    Count lanes;
+  };
+
+  // Where a block's columns lie. The stores to their states could be taken to change the block.
+  struct Columns {
+    Reduce reduce;
+    Row top;
+    Pitches down;
+    Pitches next_layer;
+    i64 first_position;
+    i64 ahead;
+
+    explicit Columns(const Block& block)
+        : reduce(block),
+          top(block),
+          down(block, &Plane::pitch),
+          next_layer(block, &Plane::layer_pitch),
+          first_position(block.position),
+          ahead(prefetch_distance<typename In::Element>(block, kRun)) {}
+
+    template <bool kWhole>
+    State append(State total, auto strip) const {
+      const auto append_run = [&]<int N>(i64 row) {
+        const Row from = top.moved(next_layer, strip.layer).moved(down, row);
+        LF_UNROLL
+        for (int k = 0; k < N; ++k)
+          from.moved(down, k).input.template prefetch<1>(strip.offset, ahead);
+        const I position = splat<I>(first_position + row);
+        total = M::combine(total, reduce.template fold_run<N>(from, strip.offset, &down, 0,
+                                                              position, splat<I>(1), strip.lanes));
+      };
+      if constexpr (kWhole) {
+        append_run.template operator()<kRun>(strip.row);
+      } else {
+        for_each_short_run<kRun / 2>(strip.row + strip.rows, strip.rows, append_run);
+      }
+      return total;
+    }
+  };
+
+  template <bool kWhole, class Count>
+  __attribute__((noinline)) LF_LOOP static void append_again(const Block& block, State& total,
+                                                             Strip<Count> strip, State state,
+                                                             I done) {
+    total = choose(done, state, Columns(block).template append<kWhole>(total, strip));
+  }
+
+  template <bool kWhole, class Count>
+  static void append_strip(const Block& block, const auto& columns, State& total,
+                           Strip<Count> strip) {
+    if constexpr (std::is_same_v<Usual, M>) {
+      total = columns.template append<kWhole>(total, strip);
+    } else {
+      const auto usual = columns.template append<kWhole>(Moderate<M>::demoted(total), strip);
+      I done = Moderate<M>::is_unscaled(total) & Moderate<M>::suffices(usual);
+      if constexpr (std::is_integral_v<Count>) done |= lane_numbers<I>() >= strip.lanes;
+      if (!all_lanes(done)) [[unlikely]]
+        return append_again<kWhole>(block, total, strip, Moderate<M>::promoted(usual), done);
+      total = Moderate<M>::promoted(usual);
+    }
   }
 
   LF_LOOP static void columns(const Block& block, void* states, const void* /*carries*/) {
-    // The stores below could be taken to change the block.
-    const Reduce self(block);
-    const Row top(block);
-    const Pitches down(block, &Plane::pitch);
-    const Pitches next_layer(block, &Plane::layer_pitch);
+    const typename Reduce<Usual, In, Out>::Columns columns(block);
     const i64 layers = block.layers;
-    const i64 rows = block.rows;
     const i64 width = block.width;
-    const i64 first_position = block.position;
-    const i64 whole_runs = rows / kRun * kRun;
-    const i64 ahead = prefetch_distance<typename In::Element>(block, kRun);
+    const i64 rest = block.rows % kRun;
+    const i64 whole_runs = block.rows - rest;
     for (i64 layer = 0; layer < layers; ++layer) {
       State* totals = static_cast<State*>(states) + layer * ((width + kWidth - 1) / kWidth);
-      const auto append = [&]<int N>(State& total, i64 row, i64 offset, auto lanes) {
-        const Row from = top.moved(next_layer, layer).moved(down, row);
-        LF_UNROLL
-        for (int k = 0; k < N; ++k) from.moved(down, k).input.template prefetch<1>(offset, ahead);
-        const I position = splat<I>(first_position + row);
-        total = M::combine(
-            total, self.template fold_run<N>(from, offset, &down, 0, position, splat<I>(1), lanes));
+      const auto append = [&]<bool kWhole>(i64 row) {
+        for_each_vector<kWidth>(width, [&]<class Count>(i64 offset, Count lanes) {
+          append_strip<kWhole>(block, columns, totals[offset / kWidth],
+                               Strip<Count>{layer, row, rest, offset, lanes});
+        });
       };
-      for (i64 row = 0; row < whole_runs; row += kRun) {
-        for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
-          append.template operator()<kRun>(totals[offset / kWidth], row, offset, lanes);
-        });
-      }
-      if (whole_runs == rows) continue;
-      for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
-        State total = totals[offset / kWidth];
-        for_each_short_run<kRun / 2>(rows, rows - whole_runs, [&]<int N>(i64 row) {
-          append.template operator()<N>(total, row, offset, lanes);
-        });
-        totals[offset / kWidth] = total;
-      });
+      for (i64 row = 0; row < whole_runs; row += kRun) append.template operator()<true>(row);
+      if (rest > 0) append.template operator()<false>(whole_runs);
     }
   }
 
@@ -308,10 +407,11 @@ struct Reduce {
     table.fold[kNarrow] = narrow;
     table.narrow_columns = kMasks ? 0 : kWidth / 2;
     // What a row costs whatever its length is one `combine`.
-    table.short_row = kLight                             ? 6
-                      : sizeof(State) == kVectorBytes    ? kWidth / 2
-                      : sizeof(State) > 3 * kVectorBytes ? 96
-                                                         : 32;
+    constexpr int kBytes = sizeof(typename Usual::State);
+    table.short_row = kLight                      ? 6
+                      : kBytes == kVectorBytes    ? kWidth / 2
+                      : kBytes > 3 * kVectorBytes ? 96
+                                                  : 32;
     table.finish = Common::finish_reduction;
     return table;
   }

@@ -20,6 +20,8 @@ struct OneLane<Sum<V, I>, T> {
   using Monoid = Sum<Scalar<V>, Scalar<I>>;
   static constexpr i64 kLongestRow = std::is_integral_v<T> ? 6 : sizeof(T) == 8 ? 20 : 0;
 };
+template <class V, class I, Arithmetic T>
+struct OneLane<TieredSum<V, I>, T> : OneLane<Sum<V, I>, T> {};
 // Across lanes, a floating product must check each factor's range, and a double needs more digits.
 template <class V, class I, class F, Arithmetic T>
 struct OneLane<Product<V, I, F>, T> {

@@ -1,4 +1,4 @@
-// Cheaper ways to reduce a few vectors, which a back end that must not branch has no use for.
+// Cheaper ways to reduce, which only the CPU has a use for.
 #pragma once
 
 #include "cpu/simd/intrinsics.h"
@@ -21,6 +21,42 @@ struct Brief<CompensatedSum<V, I>> {
 template <class X, class M, class Function>
 struct Brief<Mapped<X, M, Function>> : Brief<M> {
   using Monoid = Mapped<X, typename Brief<M>::Monoid, Function>;
+};
+
+// A monoid that does for elements of a moderate size, and the ways between its state and M's. A
+// state can be `demoted` if it `is_unscaled`, and is right if it then `suffices`.
+template <class M>
+struct Moderate {
+  using Monoid = M;
+};
+template <class Terms, class I>
+  requires requires { typename Terms::template Unscaled<I>; }
+struct Moderate<ScaledSum<Terms, I>> {
+  using Monoid = typename Terms::template Unscaled<I>;
+  using V = Part<typename Terms::Element>;
+
+  static ScaledTotal<V> promoted(Twofold<V> sum) { return {sum, V{}}; }
+  static Twofold<V> demoted(ScaledTotal<V> total) { return total.sum; }
+  static I is_unscaled(ScaledTotal<V> total) {
+    return total.exponent == 0 || total.exponent == ScaledSum<Terms, I>::identity().exponent;
+  }
+  static I suffices(Twofold<V> sum) { return Terms::suffices(sum); }
+};
+template <class X, class M, class Function>
+struct Moderate<Mapped<X, M, Function>> : Moderate<M> {
+  using Monoid = Mapped<X, typename Moderate<M>::Monoid, Function>;
+};
+template <class M>
+struct Moderate<Masked<M>> {
+  using Inner = Moderate<M>;
+  using Monoid = Masked<typename Inner::Monoid>;
+  using Scaled = typename Masked<M>::State;
+  using Unscaled = typename Monoid::State;
+
+  static Scaled promoted(Unscaled s) { return {Inner::promoted(s.inner), s.count}; }
+  static Unscaled demoted(Scaled s) { return {Inner::demoted(s.inner), s.count}; }
+  static typename M::Index is_unscaled(Scaled s) { return Inner::is_unscaled(s.inner); }
+  static typename M::Index suffices(Unscaled s) { return Inner::suffices(s.inner); }
 };
 
 // `fold` gives the state of a run, if it returns true.

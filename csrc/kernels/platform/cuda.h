@@ -61,16 +61,28 @@ template <>
 struct Hardware<float> {
   LF_CONST bool kPresent = true;
 
-  // These two err by 2 units in the last place, or by 2^-22 for a log that is near 0.
+  // These two are as in `Elementary`, and err by a few units in the last place. The last step of
+  // this one puts back what the change of base has rounded away.
+  template <int kLift>
   static LF_FN float exp(float x) {
+    x = max(x, -256.0F);
     float power;
-    const float twos = x * 1.44269504F;
+    const float twos = multiply_add(x, 1.44269504F, float{kLift});
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(twos));
-    return power;
+    return multiply_add(power, multiply_add(twos - kLift, -0.693147181F, x), power);
   }
-  static LF_FN float log(float x) {
+  // The instruction errs by 2^-22 even where the log is near 0, so there it is 2 atanh(z).
+  static LF_FN float log1p(float x) {
+    if (x < 0.5F) {
+      const float z = __fdividef(x, x + 2);
+      float series = 2.0F / 9;
+      LF_UNROLL
+      for (int k = 7; k > 0; k -= 2)
+        series = multiply_add(series, z * z, 2 / static_cast<float>(k));
+      return series * z;
+    }
     float twos;
-    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(twos) : "f"(x));
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(twos) : "f"(x + 1));
     return twos * 0.693147181F;
   }
 
