@@ -53,6 +53,24 @@ def draw(op, shape, dtype):
     return (x * 8).round().to(dtype) if "max" in op or "min" in op else x.to(dtype)  # with ties
 
 
+def refilled(x, make):
+    """A tensor with the dtype, strides and offset of `x`, whose storage holds `make(its size)`."""
+    storage = make(x.untyped_storage().nbytes() // x.itemsize).to(x.dtype)
+    return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def exact_factors(x, length):
+    """Signs, turns and twos in place of `x`. Their products are exact and stay in range."""
+
+    def make(count):
+        twos = torch.rand(count) < (4 if x.dtype == torch.float16 else 200) / max(length, 1)
+        sizes = torch.tensor([0.5, 2])[torch.randint(2, (count,))].where(twos, 1)
+        units = torch.tensor([1, -1, 1j, -1j] if x.is_complex() else [1, -1])
+        return sizes * units[torch.randint(len(units), (count,))]
+
+    return refilled(x, make)
+
+
 # Each takes a maker of dense tensors and the back end's long length, and gives a tensor and a dim.
 LAYOUTS = {
     "one_long_row": lambda new, n: (new(n + 7), 0),

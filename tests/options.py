@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tests import serial
-from tests.inputs import COMPLEXES, DTYPES, FLOATS, SCANS, accepts, draw
+from tests.inputs import COMPLEXES, DTYPES, FLOATS, SCANS, accepts, draw, exact_factors, refilled
 from tests.reference import as_tuple
 
 ALL_SCANS = [*SCANS, "linear_recurrence"]
@@ -186,8 +186,32 @@ def steps_of(op, length, dtype):
     return 8 + (2 * length if serial_too else 2 * math.log2(length + 1))
 
 
-@np.errstate(all="ignore")
+def with_exact_twin(op, x, options, length):
+    """A call with its steps. Many steps could hide a lost factor, so it recurs with exact ones."""
+    yield x, options, steps_of(op, length, x.dtype)
+    if ("prod" in op or op == "linear_recurrence") and x.dtype in FLOATS + COMPLEXES:
+
+        def signs(like):
+            if not torch.is_tensor(like):
+                return -1.0
+            return refilled(like, lambda count: torch.randint(2, (count,)) * 2 - 1)
+
+        exact = {k: signs(v) if k in ("a", "initial") else v for k, v in options.items()}
+        yield exact_factors(x, length) if "prod" in op else signs(x), exact, 1
+
+
 def check_scan(backend, op, x, dim, options, **further):
+    for trial in with_exact_twin(op, x, options, x.numel() if dim is None else x.shape[dim]):
+        _check_scan(backend, op, dim, *trial, further)
+
+
+def check_reduction(backend, op, x, dims, options):
+    for trial in with_exact_twin(op, x, options, math.prod(x.shape[d] for d in dims)):
+        _check_reduction(backend, op, dims, *trial)
+
+
+@np.errstate(all="ignore")
+def _check_scan(backend, op, dim, x, options, steps, further):
     results = list(run(backend, op, x, dim, **options, **further))
     values, positions, state = serial.scan(op, x, dim, **options)
     scales = values, None, state
@@ -198,7 +222,6 @@ def check_scan(backend, op, x, dim, options, **further):
         ]
     elif x.is_floating_point() or x.is_complex():
         scales = serial.scan(op, x.abs(), dim, **magnitudes(options))
-    steps = steps_of(op, x.numel() if dim is None else x.shape[dim], x.dtype)
     assert_within(results[0], values, scales[0], steps)
     if further.get("return_state"):
         last = results.pop()
@@ -211,13 +234,12 @@ def check_scan(backend, op, x, dim, options, **further):
 
 
 @np.errstate(all="ignore")
-def check_reduction(backend, op, x, dims, options):
+def _check_reduction(backend, op, dims, x, options, steps):
     results = run(backend, op, x, dims, **options)
     rights = scales = serial.reduce(op, x, dims, **options)
     if op in ("sum", "nansum", "mean", "var_mean", "std_mean") and results[0].dtype != torch.int64:
         scales = [*rights[:-1], serial.reduce(op, x.abs(), dims, **magnitudes(options))[-1]]
     elif op == "logsumexp":
         scales = [np.maximum(abs(rights[0]), 1)]
-    steps = steps_of(op, math.prod(x.shape[d] for d in dims), x.dtype)
     for result, right, scale in zip(results, rights, scales, strict=True):
         assert_within(result, right, scale, steps)

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import torch
 
-from tests.inputs import SCANS, SELECTIONS, SPREADS
+from tests.inputs import SCANS, SELECTIONS, SPREADS, exact_factors
 from tests.inputs import stock as stock_function
 
 NUMPY_FORMS = {
@@ -51,8 +51,13 @@ def _extended(op, x, dim, correction):
     values = np.atleast_1d(wide.numpy()).astype(np.clongdouble if x.is_complex() else np.longdouble)
     if op not in SPREADS:
         fold = NUMPY_FORMS.get(op) or getattr(np, op)
+        if op.startswith("log"):  # the largest element, plus the log of the sum against it
+            largest = (np.maximum.accumulate if op in SCANS else np.max)(values, axis=dim)
+            right = fold(values, axis=dim)
+            return [(right, abs(largest) + (right - largest))]
         return [(fold(values, axis=dim), fold(np.abs(values), axis=dim))]
-    spread = getattr(np, op[:3])(values, axis=dim, ddof=correction)
+    # Even in extended precision, a common offset would round the mean too much.
+    spread = getattr(np, op[:3])(values - values.take([0], dim), axis=dim, ddof=correction)
     mean = _extended("mean", x, dim, None) if op.endswith("mean") else []
     return [(spread, spread), *mean]
 
@@ -71,8 +76,6 @@ def _check_close(backend, op, actual, stock, right, scale, length):
     assert_equal(actual[~finite], rounded[~finite])
 
     # In units of the last place of the scale.
-    if op.startswith("log"):  # an error of eps in the sum is one of eps in its log
-        scale = np.maximum(scale, 1)
     unit = np.maximum(2 ** np.floor(np.log2(scale)), kind.tiny) * kind.eps
 
     def error(result):
@@ -118,3 +121,12 @@ def check(backend, op, x, dim, *, keepdim=None, dtype=None, correction=None):
         extended = _extended(op, flat, flat_dim, 1 if correction is None else correction)
         for result, stock, (right, scale) in zip(results, stocks, extended, strict=True):
             _check_close(backend, op, result, stock, right, scale, length)
+
+        # The bound on a long product is so wide that a lost factor could hide in it.
+        if "prod" in op and x.dtype == results[0].dtype:
+            factors = exact_factors(x, length)
+            right = _extended(op, *_one_dim(op, factors, dim), None)[0][0]
+            right = torch.tensor(right.astype(complex if x.is_complex() else float))
+            assert_equal(
+                backend.run(op, factors, **where, **options), right.to(x.dtype).view(shape)
+            )
