@@ -13,6 +13,7 @@ import torch
 from lanefold._library import PATH
 
 from tests.marks import on_cpu
+from tests.reference import assert_same_bits
 
 ON_A_SMALL_STACK = """
 import threading
@@ -73,3 +74,30 @@ def test_a_large_call_starts_torchs_threads():
     # OpenMP gives a new thread a team of its own.
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(threads_started).result() >= 2
+
+
+@on_cpu
+@pytest.mark.parametrize("workers_flush", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_workers_flush_subnormals_as_the_caller_does(backend, dtype, workers_flush):
+    x = torch.full((4, 100_000), torch.finfo(dtype).tiny / 4, dtype=dtype)
+
+    def results(threads):
+        torch.set_num_threads(threads)
+        return [lanefold.sum(x, 1), lanefold.cumsum(x, 1), lanefold.cumsum(x.flatten(), 0)]
+
+    def run():
+        # Workers begin in the mode of the thread that starts them.
+        torch.set_num_threads(4)
+        assert torch.set_flush_denormal(workers_flush)
+        before = x * 2
+        torch.set_flush_denormal(not workers_flush)
+        shared = results(4)
+        torch.set_flush_denormal(workers_flush)
+        after = x * 2
+        torch.set_flush_denormal(not workers_flush)
+        return (shared, results(1)), (after, before)
+
+    with ThreadPoolExecutor(1) as pool:
+        for found, right in pool.submit(run).result():
+            assert_same_bits(found, right)

@@ -7,11 +7,34 @@
 #include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <cfenv>
+
+#include "cpu/fork.h"
 #include "cpu/kernels.h"
 #include "jit/error.h"
 #include "plan/arithmetic.h"
 
 namespace lanefold::cpu {
+namespace {
+
+std::fenv_t float_mode() {
+  std::fenv_t mode;
+  std::fegetenv(&mode);
+  return mode;
+}
+
+// How a thread rounds and whether it flushes subnormals, until this is destroyed.
+class FloatModeGuard {
+ public:
+  explicit FloatModeGuard(const std::fenv_t& mode) { std::fesetenv(&mode); }
+  FloatModeGuard(const FloatModeGuard&) = delete;
+  ~FloatModeGuard() { std::fesetenv(&own_); }
+
+ private:
+  std::fenv_t own_ = float_mode();
+};
+
+}  // namespace
 
 const InstructionSet& instruction_set() {
 #define LF_INSTRUCTION_SET(name)                                                           \
@@ -34,12 +57,19 @@ const InstructionSet& instruction_set() {
   return chosen;
 }
 
-int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+int thread_count() {
+  return at::in_parallel_region() || may_have_lost_threads() ? 1 : at::get_num_threads();
+}
 
 // at::parallel_for is a template that would call OpenMP from this library, and a process may hold
 // several OpenMP runtimes. This one runs inside torch, and so on torch's own threads.
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
-  torch::stable::parallel_for(0, count, plan::ceil_div(count, threads), work);
+  // torch.set_flush_denormal() reaches only the thread that calls it, and those that it starts.
+  const std::fenv_t mode = float_mode();
+  torch::stable::parallel_for(0, count, plan::ceil_div(count, threads), [&](i64 begin, i64 end) {
+    const FloatModeGuard guard(mode);
+    work(begin, end);
+  });
 }
 
 void compile(const std::string& source, const std::string& flags, const std::string& path) {

@@ -13,7 +13,8 @@ namespace lanefold::cpu {
 // The threads that torch allows this call.
 int thread_count();
 
-// Cuts [0, count) into one range for each of at most `threads` threads.
+// Cuts [0, count) into one range for each of at most `threads` threads. They all work in the
+// caller's floating-point mode.
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work);
 
 // Builds a shared library with the host's compiler. Throws jit::BuildError with its log.

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <exception>
 #include <map>
 #include <mutex>
 #include <optional>
 
 #include "jit/error.h"
+#include "jit/table_mutex.h"
 
 namespace lanefold::jit {
 
@@ -16,13 +19,19 @@ class Once {
   // If `make` throws LastingError, so does every later call. After any other error it runs again.
   template <class Make>
   const Value& get(const Key& key, Make make) {
-    std::unique_lock lookup(lookup_);
+    std::unique_lock table(table_mutex());
     Entry& entry = entries_[key];
-    lookup.unlock();
-    const std::scoped_lock making(entry.making);
+    if (entry.value) return *entry.value;
+    std::mutex& turn = entry.making[getpid()];
+    table.unlock();
+
+    const std::scoped_lock making(turn);
+    if (entry.value) return *entry.value;
     if (entry.failure) std::rethrow_exception(entry.failure);
     try {
-      return entry.value ? *entry.value : entry.value.emplace(make());
+      Value value = make();
+      const std::scoped_lock insertion(table_mutex());
+      return entry.value.emplace(std::move(value));
     } catch (const LastingError&) {
       entry.failure = std::current_exception();
       throw;
@@ -31,11 +40,11 @@ class Once {
 
  private:
   struct Entry {
-    std::mutex making;
+    // One for each process, as a forked child lacks the thread that would unlock its parent's.
+    std::map<pid_t, std::mutex> making;
     std::optional<Value> value;
     std::exception_ptr failure;
   };
-  std::mutex lookup_;
   std::map<Key, Entry> entries_;
 };
 

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "jit/table_mutex.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
 
@@ -35,6 +36,12 @@ const Operator& find_operator(const std::string& name) {
   return table.at(name);
 }
 
+// The lock keeps a fork from catching another thread inside the table of programs.
+const plan::Program& find_program(const std::string& source) {
+  const std::scoped_lock lock(jit::table_mutex());
+  return plan::Program::of(source);
+}
+
 // A tensor with the shape that the inputs broadcast to, and one element that nothing reads.
 Tensor stand_in(const Operator& op, const plan::Program& program, at::TensorList inputs) {
   TORCH_CHECK(inputs.size() == program.inputs.size() && std::ssize(inputs) <= plan::kMostInputs,
@@ -65,7 +72,7 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   };
 
   const Operator& op = find_operator((next++)->toStringRef());
-  const plan::Program& program = plan::Program::of((next++)->toStringRef());
+  const plan::Program& program = find_program((next++)->toStringRef());
   const std::vector<Tensor> inputs = (next++)->toTensorVector();
   const auto numbers = scalars();
   const Tensor mapped = stand_in(op, program, inputs);

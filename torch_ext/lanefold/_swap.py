@@ -32,6 +32,9 @@ class _Scope:
 # The last scope is in force. Blocks in different threads may end in any order.
 _scopes = [_Scope()]
 _lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def _known(kind: str, given: Devices, choices: list[str]) -> list[str]:
