@@ -163,3 +163,56 @@ def test_served_calls_show_in_a_profile():
     assert {"aten::cumsum", "lanefold::cumsum", "lanefold::var"} <= {
         e.name for e in profile.events()
     }
+
+
+OVERRIDES = """
+import warnings
+import lanefold, torch
+
+warnings.simplefilter("ignore")
+x = torch.tensor([1.0, 2])
+calls = {"cumsum": lambda: x.cumsum(0)[1], "logsumexp": lambda: x[:1].logsumexp(0) * 3}
+
+def override(value):
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("cumsum", lambda x, *_: torch.full_like(x, value), "CPU", allow_override=True)
+    library.impl("logsumexp", lambda x, *_: torch.tensor(value / 3), "CPU", allow_override=True)
+    return library
+
+def expect(value):
+    assert [call().item() for call in calls.values()] == [value, value]
+
+first, second = override(6), override(9)
+lanefold.enable(["sum"])
+expect(9)
+lanefold.enable()
+expect(3)
+lanefold.disable()
+expect(9)
+second._destroy()
+expect(6)
+
+# This one comes after ours, and calls it.
+ours = torch.library.get_kernel("aten::cumsum", "CPU")
+later = override(12)
+lanefold.enable()
+expect(12)
+first._destroy()
+lanefold.disable()
+assert ours.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CPU), x, 0).tolist() == [1, 3]
+later._destroy()
+expect(3)
+
+lanefold.reset_stats()
+lanefold.enable(calls)
+expect(3)
+assert torch.ones([1] * 65).cumsum(0).item() == 1
+assert lanefold.stats() == {
+    "cumsum": lanefold.OpStats(1, {"rejected arguments": 1}), "logsumexp": lanefold.OpStats(1)
+}
+"""
+
+
+def test_other_libraries_may_add_and_remove_overrides_in_any_order():
+    result = subprocess.run([sys.executable, "-c", OVERRIDES], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -12,8 +12,10 @@
 #include <set>
 
 #include "gpu/runtime.h"
+#include "jit/table_mutex.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
+#include "ops/kernel_stack.h"
 #include "ops/samples.h"
 
 namespace lanefold::ops {
@@ -53,10 +55,10 @@ bool is_plain(const auto& tensor) {
 }
 
 void warn_once(const std::string& cause) {
-  static std::mutex mutex;
+  std::unique_lock lock(jit::table_mutex());
   static auto& told = *new std::set<std::string>;
-  const std::scoped_lock lock(mutex);
   if (!told.insert(cause).second) return;
+  lock.unlock();
   TORCH_WARN("lanefold hands calls back to torch: ", cause);
 }
 
@@ -66,7 +68,7 @@ class SwappedKernel final : public c10::OperatorKernel {
       : op_(op),
         label_(std::string("lanefold::") + op.name),
         signature_(handle.schema()),
-        previous_(handle.getComputedKernelForDispatchKey(kBackends[backend].key)),
+        fallback_(handle.getComputedKernelForDispatchKey(kBackends[backend].key)),
         board_(switchboards().at(op.name)),
         backend_(backend) {}
 
@@ -77,8 +79,13 @@ class SwappedKernel final : public c10::OperatorKernel {
       board_.count[outcome].fetch_add(1, std::memory_order_relaxed);
       if (outcome == kServed) return;
     }
-    previous_.callBoxed(handle, keys, stack);
+    // The kernel that ours displaced may have been another library's, and be gone by now.
+    const c10::KernelFunction* under = kernel_under(*entry_, handle, kBackends[backend_].key);
+    under != nullptr ? under->callBoxed(handle, keys, stack)
+                     : fallback_.callBoxed(handle, keys, stack);
   }
+
+  void set_entry(const c10::KernelFunction& entry) { entry_ = &entry; }
 
  private:
   Outcome serve(const c10::OperatorHandle& handle, torch::jit::Stack& stack) const {
@@ -113,7 +120,8 @@ class SwappedKernel final : public c10::OperatorKernel {
   const Operator& op_;
   std::string label_;  // in a profile
   Signature signature_;
-  c10::SafeKernelFunction previous_;
+  const c10::KernelFunction* entry_ = nullptr;  // this kernel, as the dispatcher holds it
+  c10::SafeKernelFunction fallback_;  // the back end's, if the operator has no kernel for it
   Switchboard& board_;
   size_t backend_;
 };
@@ -131,10 +139,13 @@ void register_kernels() {
     for (const char* name : op.swaps) {
       const c10::OperatorHandle handle = find_aten(name);
       for (size_t backend = 0; backend < kBackends.size(); ++backend) {
-        if (!handle.hasComputedKernelForDispatchKey(kBackends[backend].key)) continue;
-        auto kernel = torch::CppFunction::makeFromBoxedFunctor(
-            std::make_unique<SwappedKernel>(op, handle, backend));
-        library->impl(name, torch::dispatch(kBackends[backend].key, std::move(kernel)));
+        const c10::DispatchKey key = kBackends[backend].key;
+        if (!handle.hasComputedKernelForDispatchKey(key)) continue;
+        auto owner = std::make_unique<SwappedKernel>(op, handle, backend);
+        SwappedKernel& kernel = *owner;
+        library->impl(
+            name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(owner))));
+        kernel.set_entry(top_kernel(handle, key));
       }
     }
   }
