@@ -293,3 +293,84 @@ def test_bad_options(op, dim, options, error, message):
     with pytest.raises(error, match=message):
         call(op, torch.ones(3, 4), dim, out=out, **options)
     assert (out == 7).all()
+
+
+def as_number_and_tensors(backend, value, dtype=torch.int64):
+    return [
+        value,
+        *(torch.full(shape, value, dtype=dtype, device=backend.device) for shape in ((), (1,))),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "initial", "right"),
+    [
+        ("amax", torch.uint8, -1, [1]),
+        ("amax", torch.bool, -1, [True]),
+        ("amin", torch.int32, 2**63 - 1, [0]),
+        ("amin", torch.int8, 128, [0]),
+        ("cummax", torch.uint8, -1, [[0, 1]]),
+        ("cummin", torch.int32, 2**32 - 1, [[0, 0]]),
+    ],
+)
+@pytest.mark.either_emulator
+def test_an_initial_out_of_range_loses_to_every_element(backend, op, dtype, initial, right):
+    for seed in as_number_and_tensors(backend, initial):
+        found, *positions = values(backend, op, torch.tensor([[0, 1]]).to(dtype), 1, initial=seed)
+        assert found == right
+        assert all(p[0][0] == 0 for p in positions)
+
+
+@pytest.mark.parametrize(
+    ("op", "initial", "options"),
+    [
+        ("amax", 256, {}),
+        ("amin", -1, {}),
+        ("aminmax", -1, {}),
+        ("argmax", -1, {}),
+        ("min", 256, {}),
+        ("amax", -1, {"where": torch.tensor(False)}),
+        ("amax", -1, {"offsets": torch.tensor([0, 0, 2])}),
+        ("cummax", 256, {}),
+        ("cummax", -1, {"exclusive": True}),
+        ("cummin", 256, {"include_initial": True, "indices": False}),
+    ],
+)
+@on(lambda backend: backend.device == "cpu")  # a GPU would assert, which ends its context
+def test_an_initial_out_of_range_that_could_show_is_an_error(backend, op, initial, options):
+    x = torch.tensor([[0, 255]], dtype=torch.uint8)
+    for seed in as_number_and_tensors(backend, initial):
+        with pytest.raises(RuntimeError, match="initial cannot be converted to Byte"):
+            getattr(lanefold, op)(x, dim=1, initial=seed, **options)
+
+
+@on(lambda backend: backend.device == "cpu")
+def test_the_range_of_initial_is_checked_on_every_path(backend):
+    x, out = torch.tensor([[4, 9]], dtype=torch.uint8), torch.zeros(0, dtype=torch.uint8)
+    for seed in as_number_and_tensors(backend, 300):
+        for fold in (
+            lambda **options: lanefold.amax(x, 1, **options),
+            lambda **options: lanefold.amin(x[:, :0], 1, **options),
+            lambda **options: lanefold.map_reduce(torch.abs, "amax", x, dim=1, **options),
+            lambda **options: lanefold.scan(torch.maximum, x, 1, identity=0, **options),
+        ):
+            with pytest.raises(RuntimeError, match="without overflow"):
+                fold(initial=seed, out=out)
+            assert out.numel() == 0
+        # Sums wrap, as their elements do.
+        assert lanefold.sum(x, 1, dtype=torch.uint8, initial=seed).tolist() == [313 - 256]
+
+
+@on(lambda backend: backend.device == "cpu")
+def test_an_initial_past_the_range_of_float32(backend):
+    x = torch.tensor([[2.0**-100, 2.0**-100]])
+    assert lanefold.amax(x, 1, initial=2**70).tolist() == [2**70]
+    for seed in as_number_and_tensors(backend, 2.0**200, torch.float64):
+        assert lanefold.amin(x, 1, initial=seed).tolist() == [2**-100]
+        assert lanefold.logsumexp(x[:, :1] * 0, 1, initial=-seed).tolist() == [0]
+        if backend.is_gpu:
+            with pytest.raises(RuntimeError, match="without overflow"):
+                lanefold.cumprod(x, 1, initial=seed)
+        else:
+            assert lanefold.cumprod(x, 1, initial=seed).tolist() == [[2**100, 1]]
+            assert lanefold.prod(x, 1, initial=seed).tolist() == [1]

@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 
+#include "ops/data_checks.h"
 #include "ops/devices.h"
 
 namespace lanefold::ops {
@@ -145,21 +146,21 @@ class Binding {
     problem_.tensor[operand] = &x;
   }
 
-  // A number travels in a GPU kernel's arguments. One that its type cannot hold is an error.
-  void bind_number(Operand operand, const Tensor& x, at::ScalarType type) {
-    bind(operand, keep(at::scalar_tensor(x.item(), type)));
+  // A number travels in a GPU kernel's arguments.
+  void bind_number(Operand operand, Tensor x) {
+    bind(operand, keep(std::move(x)));
     problem_.tensor[operand] = nullptr;
   }
 
   void bind_gain(const Tensor& gain) {
-    if (is_number(gain)) return bind_number(kGain, gain, element_);
+    // A number that its type cannot hold is an error.
+    if (is_number(gain)) return bind_number(kGain, at::scalar_tensor(gain.item(), element_));
     bind(kGain, at::isComplexType(element_) && !gain.is_complex() ? keep(gain.to(element_)) : gain);
   }
 
   void bind_seed(const Tensor& initial) {
-    const at::ScalarType type = call_.accumulator(runs_on_host(call_.request.input.device()));
-    if (is_number(initial)) return bind_number(kSeed, initial, type);
-    bind(kSeed, initial.scalar_type() == call_.element ? initial : keep(initial.to(type)));
+    if (is_number(initial)) return bind_number(kSeed, seed_of(call_, initial));
+    bind(kSeed, initial.scalar_type() == call_.element ? initial : keep(seed_of(call_, initial)));
   }
 
   void bind_program(const Application& application) {

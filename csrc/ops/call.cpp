@@ -65,6 +65,11 @@ Fold fold_for(const Operator& op, const Request& request) {
   return order == 0 ? Fold::kNorm0 : order == 1 ? Fold::kNorm1 : Fold::kNormP;
 }
 
+void check_out_device(const Operator& op, const at::Tensor& out, const at::Tensor& input) {
+  TORCH_CHECK(out.device() == input.device(), op.name, "(): Expected out tensor to have device ",
+              input.device(), ", but got ", out.device(), " instead");
+}
+
 Call::Call(const Operator& op, const Request& request)
     : op(op), request(request), fold(fold_for(op, request)), element(request.input.scalar_type()) {
   if (const auto dtype = unsupported_dtype(op, request)) {
@@ -146,10 +151,9 @@ void Call::check_options() const {
   if (request.offsets != nullptr)
     check(*request.offsets, "offsets", request.offsets->sizes(), false);
   if (request.flags != nullptr) {
-    const char* const name = is_scan() ? "reset" : "where";
-    TORCH_CHECK_TYPE(request.flags->scalar_type() == at::kBool, op.name, "(): ", name,
+    TORCH_CHECK_TYPE(request.flags->scalar_type() == at::kBool, op.name, "(): ", flags_name(),
                      " must be bool, but is ", request.flags->scalar_type());
-    check(*request.flags, name, sizes, false);
+    check(*request.flags, flags_name(), sizes, false);
   }
   const bool own = op.typing == Typing::kOwn;
   for (size_t k = 0; k < (own ? dtypes.size() : 1) && request.initial_of(k) != nullptr; ++k) {
@@ -196,12 +200,19 @@ void Call::resolve_dtypes() {
       request.outs.empty() ? std::nullopt : std::optional(request.outs[0]->scalar_type());
 
   switch (op.typing) {
-    case Typing::kAveraged:
+    case Typing::kAveraged: {
       need_floating(request.dtype.value_or(input));
-      element = request.dtype.value_or(out.value_or(input));
-      TORCH_CHECK(inexact(element), op.name, "(): result type ", input,
-                  " can't be cast to the desired output type ", element);
-      break;
+      const at::ScalarType result = request.dtype.value_or(out.value_or(input));
+      TORCH_CHECK(inexact(result), op.name, "(): result type ", input,
+                  " can't be cast to the desired output type ", result);
+      // As in stock on the CPU, a mean rounds no element to 16 bits, and a variance rounds none.
+      if (result != input) {
+        element = op.divisor == Divisor::kCount ? at::toOpMathType(result)
+                                                : at::promoteTypes(input, result);
+      }
+      dtypes.assign(op.returns == Returns::kBoth ? 2 : 1, result);
+      return;
+    }
     case Typing::kPromoted:
       element = request.dtype.value_or(out.value_or(inexact(input) ? input : at::kLong));
       // Integers have no NaN to skip.
@@ -274,9 +285,7 @@ void Call::check_outs() const {
     }
     TORCH_CHECK(out.scalar_type() == dtypes[k], op.name, "(): Expected out tensor to have dtype ",
                 dtypes[k], ", but got ", out.scalar_type(), " instead");
-    TORCH_CHECK(out.device() == request.input.device(), op.name,
-                "(): Expected out tensor to have device ", request.input.device(), ", but got ",
-                out.device(), " instead");
+    check_out_device(op, out, request.input);
     if (out.sizes() != at::IntArrayRef(shape)) continue;  // it will get fresh strides
     at::assert_no_internal_overlap(out);
     if (is_scan() && op.typing == Typing::kPromoted) {

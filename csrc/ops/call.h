@@ -22,11 +22,15 @@ std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Reques
 // The fold that the request comes to.
 plan::Fold fold_for(const Operator& op, const Request& request);
 
+// Throws unless `out` is on the input's device.
+void check_out_device(const Operator& op, const at::Tensor& out, const at::Tensor& input);
+
 struct Call {
   // Throws the type of error that stock torch does, and changes nothing.
   Call(const Operator& op, const Request& request);
 
   bool is_scan() const { return op.is_scan(); }
+  const char* flags_name() const { return is_scan() ? "reset" : "where"; }
   // Whether the last result, the state aside, holds positions.
   bool returns_positions() const;
   // The type that a fold is carried in. The CPU widens float32 in a scan.
@@ -68,7 +72,7 @@ struct Call {
   int64_t length = 1;
   int64_t segments = 0;
   at::DimVector shape;
-  at::ScalarType element;
+  at::ScalarType element;                      // what the input is cast to
   c10::SmallVector<at::ScalarType, 2> dtypes;  // of each result, without the state
 
  private:

@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_real.h>
 
 #include "ops/binding.h"
+#include "ops/data_checks.h"
 #include "ops/devices.h"
 
 namespace lanefold::ops {
@@ -31,24 +32,6 @@ bool needs_temporary(const Call& call, const Tensor& out) {
   return !call.is_scan() || out.const_data_ptr() != input.const_data_ptr() ||
          out.dtype() != input.dtype() || out.sizes() != input.sizes() ||
          out.strides() != input.strides() || request.options.include_initial;
-}
-
-template <class T>
-void check_offsets(const Call& call, const T* offsets) {
-  TORCH_CHECK_VALUE(offsets[0] == 0 && offsets[call.segments] == call.length, call.op.name,
-                    "(): offsets must go from 0 to ", call.length, ", but go from ", offsets[0],
-                    " to ", offsets[call.segments]);
-  const T* const end = offsets + call.segments + 1;
-  const T* const drop = std::is_sorted_until(offsets, end);
-  TORCH_CHECK_VALUE(drop == end, call.op.name, "(): offsets must not decrease, but offsets[",
-                    drop - offsets, "] is ", *drop, " after ", drop[-1]);
-}
-
-void check_offsets(const Call& call) {
-  if (call.request.offsets == nullptr || asserts(call.request.input.device())) return;
-  const Tensor offsets = call.request.offsets->cpu().contiguous();
-  offsets.scalar_type() == at::kInt ? check_offsets(call, offsets.const_data_ptr<int32_t>())
-                                    : check_offsets(call, offsets.const_data_ptr<int64_t>());
 }
 
 // What a fold of no elements gives as the result k, which is not a position.
@@ -105,7 +88,7 @@ Tensors execute(const Call& call) {
   const at::Device device = request.input.device();
   const std::string* const cause = refusal(device);
   TORCH_CHECK(cause == nullptr, "lanefold.", call.op.name, "(): ", *cause);
-  check_offsets(call);
+  check_data(call);
   const bool copies = std::ranges::any_of(
       request.outs, [&](const Tensor* out) { return needs_temporary(call, *out); });
   const bool direct = !request.outs.empty() && !copies;

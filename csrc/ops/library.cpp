@@ -100,12 +100,11 @@ void define(torch::Library& library, const Operator& op, Form form) {
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op, schema)));
   }
   if (form == Form::kOut) {
-    // As in torch, `out=` has no gradient.
-    implement(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+    implement(c10::DispatchKey::Autograd, no_derivative_kernel(op, schema));
     implement(c10::DispatchKey::ADInplaceOrView,
               torch::autograd::autogradNotImplementedInplaceOrViewFallback());
-    implement(c10::DispatchKey::Meta, copying_kernel(schema, op.overload));
-    implement(c10::DispatchKey::Functionalize, copying_kernel(schema, op.overload));
+    implement(c10::DispatchKey::Meta, copying_kernel(op, schema));
+    implement(c10::DispatchKey::Functionalize, copying_kernel(op, schema));
     return;
   }
   implement(c10::DispatchKey::Autograd, autograd_kernel(op, schema));

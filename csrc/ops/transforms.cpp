@@ -4,6 +4,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
 
 #include "ops/call.h"
 #include "ops/devices.h"
@@ -36,13 +37,10 @@ c10::OperatorHandle find(const std::string& name, const std::string& overload) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
 }
 
-// Lets the rules see a call whose sizes are symbolic. They then ask of a size only whether it is 0,
-// which a symbolic one is taken not to be, and leave the rest until the call is run.
-void make_sizes_concrete(Stack& stack, const Signature& signature) {
-  const auto is_symbolic = [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-  };
-  if (std::ranges::none_of(torch::jit::last(stack, signature.count), is_symbolic)) return;
+// Lets the rules see tensors that have no data, and sizes that may be symbolic. They then ask of a
+// size only whether it is 0, which a symbolic one is taken not to be, and leave the rest until the
+// call is run.
+void replace_with_small_tensors(Stack& stack, const Signature& signature) {
   for (int index = 0; std::cmp_less(index, signature.count); ++index) {
     c10::IValue& value = argument(stack, signature, index);
     if (!value.isTensor()) continue;
@@ -55,6 +53,50 @@ void make_sizes_concrete(Stack& stack, const Signature& signature) {
   }
 }
 
+bool is_symbolic(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+// Throws if the rules refuse the `out=` tensors. Otherwise gives the type that the input is cast
+// to.
+at::ScalarType check_outs(const Operator& op, const Signature& signature, Stack stack) {
+  const Request given = signature.read(stack);
+  for (const Tensor* out : given.outs) check_out_device(op, *out, given.input);
+  replace_with_small_tensors(stack, signature);
+  const Request request = signature.read(stack);
+  return Call(op, request).element;
+}
+
+class NoDerivative final : public c10::OperatorKernel {
+ public:
+  NoDerivative(const Operator& op, const c10::FunctionSchema& schema)
+      : op_(op), count_(schema.arguments().size()) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) const {
+    // Positions and truth values have no derivative to lose.
+    if (op_.returns != Returns::kSecond && op_.typing != Typing::kTruth) {
+      for (const c10::IValue& value : torch::jit::last(*stack, count_)) {
+        if (value.isTensor() && value.toTensor().defined()) check(value.toTensor());
+      }
+    }
+    const at::AutoDispatchBelowAutograd guard;
+    handle.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+
+ private:
+  void check(const Tensor& x) const {
+    TORCH_CHECK(!x.requires_grad() || !c10::GradMode::is_enabled(), op_.name,
+                "(): functions with out=... arguments don't support automatic differentiation, "
+                "but one of the arguments requires grad.");
+    TORCH_CHECK_NOT_IMPLEMENTED(!x._fw_grad(0).defined(), "Trying to use forward AD with ",
+                                op_.name,
+                                " that does not support it because it is an out= function");
+  }
+
+  const Operator& op_;
+  size_t count_;
+};
+
 }  // namespace
 
 torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& schema) {
@@ -63,7 +105,8 @@ torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& sc
     const Tensor input = given.input;
     const c10::SymInt segments =
         given.offsets != nullptr && given.offsets->dim() == 1 ? given.offsets->sym_size(0) - 1 : 0;
-    make_sizes_concrete(stack, signature);
+    if (std::ranges::any_of(torch::jit::last(stack, signature.count), is_symbolic))
+      replace_with_small_tensors(stack, signature);
     const Request request = signature.read(stack);
     const Call call(op, request);
     const c10::SymDimVector shape = call.result_shape(input.sym_sizes(), segments);
@@ -90,25 +133,33 @@ torch::CppFunction number_kernel(const std::string& overload, const std::vector<
   });
 }
 
-torch::CppFunction copying_kernel(const c10::FunctionSchema& schema,
-                                  const std::string& plain_overload) {
-  return boxed([=, signature = Signature(schema)](const c10::OperatorHandle& handle, Stack& stack) {
-    Tensors outs;
-    for (const int index : signature.outs)
-      outs.push_back(argument(stack, signature, index).toTensor());
-    // `out=` stands in for `dtype=`, except in a norm.
-    if (signature.dtype && !signature.order &&
-        argument(stack, signature, *signature.dtype).isNone()) {
-      argument(stack, signature, *signature.dtype) = outs[0].scalar_type();
-    }
-    torch::jit::drop(stack, outs.size());
-    find(handle.schema().name(), plain_overload).callBoxed(stack);
-    for (size_t k = 0; k < outs.size(); ++k) {
-      c10::IValue& result = torch::jit::peek(stack, k, outs.size());
-      at::native::resize_output_symint(outs[k], result.toTensor().sym_sizes());
-      result = outs[k].copy_(result.toTensor());
-    }
-  });
+torch::CppFunction copying_kernel(const Operator& op, const c10::FunctionSchema& schema) {
+  return boxed(
+      [&op, signature = Signature(schema)](const c10::OperatorHandle& handle, Stack& stack) {
+        const at::ScalarType element = check_outs(op, signature, stack);
+        Tensors outs;
+        for (const int index : signature.outs)
+          outs.push_back(argument(stack, signature, index).toTensor());
+        // `out=` stands in for `dtype=`, except in a norm. A variance has none, so its input is
+        // cast.
+        if (signature.dtype && !signature.order) {
+          argument(stack, signature, *signature.dtype) = outs[0].scalar_type();
+        } else if (op.typing == Typing::kAveraged) {
+          c10::IValue& input = argument(stack, signature, signature.input);
+          input = input.toTensor().to(element);
+        }
+        torch::jit::drop(stack, outs.size());
+        find(handle.schema().name(), op.overload).callBoxed(stack);
+        for (size_t k = 0; k < outs.size(); ++k) {
+          c10::IValue& result = torch::jit::peek(stack, k, outs.size());
+          at::native::resize_output_symint(outs[k], result.toTensor().sym_sizes());
+          result = outs[k].copy_(result.toTensor());
+        }
+      });
+}
+
+torch::CppFunction no_derivative_kernel(const Operator& op, const c10::FunctionSchema& schema) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<NoDerivative>(op, schema));
 }
 
 torch::CppFunction autocast_kernel(const c10::FunctionSchema& schema, c10::DeviceType device) {

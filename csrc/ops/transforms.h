@@ -12,8 +12,10 @@ namespace lanefold::ops {
 torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& schema);
 
 // An `out=` overload as its plain one and a copy, for tracing.
-torch::CppFunction copying_kernel(const c10::FunctionSchema& schema,
-                                  const std::string& plain_overload);
+torch::CppFunction copying_kernel(const Operator& op, const c10::FunctionSchema& schema);
+
+// Autograd's kernel for an `out=` overload, which as in torch refuses what needs a derivative.
+torch::CppFunction no_derivative_kernel(const Operator& op, const c10::FunctionSchema& schema);
 
 // Calls an overload with the numbers at these indices as 0-d tensors.
 torch::CppFunction number_kernel(const std::string& overload, const std::vector<int>& indices);
