@@ -1,10 +1,14 @@
 """`out=`, aliasing, and what bad input raises."""
 
+from functools import partial
+
 import lanefold
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
-from tests.inputs import OPS, stock
+from tests.inputs import DIFFERENTIABLE, OPS, SCANS, TAKE_DTYPE, stock
 from tests.marks import on_cpu
 from tests.reference import as_tuple, assert_equal, assert_same_bits
 
@@ -150,3 +154,195 @@ def test_no_operator_writes_an_out_that_overlaps_itself(backend, op):
 def test_errors_name_their_cause(backend, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(3))
+
+
+def shrunk(x, keep):
+    """A copy of `x` whose storage has lost all its bytes, or only the last."""
+    x = x.clone()
+    x.untyped_storage().resize_(x.nbytes - 1 if keep else 0)
+    return x
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_tensor_that_reaches_past_its_storage_is_an_error(backend, keep):
+    x = backend.put(torch.ones(3, 4))
+    gone, mask, offsets = shrunk(x, keep), x > 0, backend.put(torch.tensor([0, 4]))
+    calls = [partial(getattr(lanefold, op), gone, dim=1) for op in OPS]
+    calls += [partial(stock(op), gone, dim=1) for op in OPS]
+    calls += [
+        lambda: lanefold.cumsum(x, 1, out=gone),
+        lambda: torch.cummax(x, 1, out=(x.clone(), shrunk(x.long(), keep))),
+        lambda: lanefold.sum(shrunk(x.t(), keep), 1),
+        lambda: lanefold.linear_recurrence(gone, x, 1),
+        lambda: lanefold.linear_recurrence(shrunk(x[0, 0], keep), x, 1),
+        lambda: lanefold.cumsum(x, 0, initial=shrunk(x[0], keep)),
+        lambda: lanefold.cumsum(x, 1, reset=shrunk(mask, keep)),
+        lambda: lanefold.sum(x, 1, where=shrunk(mask, keep)),
+        lambda: lanefold.sum(x, 1, offsets=shrunk(offsets, keep)),
+        lambda: lanefold.map_reduce(torch.mul, "sum", x, gone),
+        lambda: lanefold.scan(torch.add, gone, 1, identity=0),
+        lambda: lanefold.reduce(torch.add, x, 0, identity=0, initial=shrunk(x[0], keep)),
+    ]
+    for call in calls:
+        with lanefold.enabled(), pytest.raises(RuntimeError, match="bytes of storage"):
+            call()
+    with pytest.raises(RuntimeError, match="out of bounds for storage"):
+        lanefold.cumsum(x, 1, return_state=True, out=gone)
+
+
+@on_cpu
+@pytest.mark.parametrize("op", OPS)
+def test_takes_numpys_names_and_numbers(backend, op):
+    x = torch.randn(3, 4)
+    ours = getattr(lanefold, op)
+    right = ours(x, dim=1)
+    for name in ("input", "x", "a", "x1"):
+        assert_same_bits(ours(**{name: x}, axis=1), right)
+    for dim in (np.int64(1), np.uint8(1), torch.tensor(-1), torch.tensor(1, dtype=torch.int16)):
+        assert_same_bits(ours(x, dim=dim), right)
+        assert_same_bits(ours(x, axis=dim), right)
+    if op not in SCANS:
+        assert_same_bits(ours(x, axis=1, keepdims=True), ours(x, dim=1, keepdim=True))
+        assert_same_bits(ours(x, dim=(np.int32(0), torch.tensor(1))), ours(x, dim=(0, 1)))
+    if op not in ("aminmax", "vector_norm"):
+        assert_same_bits(ours(x, np.int64(1)), right)
+    for bad in ({"dim": 1, "axis": 1}, {"dim": torch.tensor(1.0)}, {"dim": np.float32(1)}):
+        with pytest.raises(TypeError):
+            ours(x, **bad)
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    "number",
+    [np.float16(0.5), np.float32(1.5), np.longdouble(0.5), np.int8(3), np.uint64(3), np.True_],
+)
+def test_a_numpy_number_is_the_python_number(backend, number):
+    x = torch.randn(5, dtype=torch.float64)
+    for call in (
+        lambda n: lanefold.vector_norm(x, n),
+        lambda n: lanefold.vector_norm(x, ord=n),
+        lambda n: lanefold.std_mean(x, correction=n),
+        lambda n: lanefold.linear_recurrence(n, x, 0, initial=n),
+    ):
+        assert_same_bits(call(number), call(float(number)))
+
+
+def test_numpy_numbers_keep_their_kind(backend):
+    ones = backend.put(torch.ones(3, dtype=torch.complex64))
+    assert lanefold.linear_recurrence(np.complex64(1j), ones, 0).tolist() == [1, 1 + 1j, 1j]
+    assert lanefold.sum(ones, initial=np.complex64(1j)) == 3 + 1j
+    assert lanefold.sum(ones.real.long(), initial=np.True_) == 4
+
+
+@on_cpu
+def test_numpys_names_and_numbers_under_compile(backend):
+    x, dim, gain = torch.randn(3, 4), np.int64(1), np.complex64(1j)
+
+    def calls(x, dim_tensor, dim_that_varies):
+        return (
+            lanefold.sum(a=x, axis=dim, keepdims=True),
+            lanefold.cumsum(x, np.int32(1), initial=np.float32(2)),
+            lanefold.amax(x, (dim_tensor,)),
+            lanefold.amin(x, dim_that_varies),
+            lanefold.vector_norm(input=x, ord=np.float32(3)),
+            lanefold.var(x, correction=np.int64(2)),
+            lanefold.linear_recurrence(gain, x, axis=0),
+        )
+
+    compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
+    for k in range(2):
+        assert_same_bits(compiled(x, torch.tensor(k), k), calls(x, torch.tensor(k), k))
+
+
+@on_cpu
+def test_each_function_has_its_own_limit_of_compiled_graphs(backend):
+    x = torch.randn(3)
+    for op in ("sum", "mean"):
+        with torch._dynamo.config.patch(recompile_limit=1):
+            compiled = torch.compile(getattr(lanefold, op), fullgraph=True, backend="eager")
+            assert_same_bits(compiled(x), getattr(lanefold, op)(x))
+    torch._dynamo.reset()
+
+
+NOT_DENSE = {
+    "jagged": lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
+    "nested": lambda x: torch.nested.nested_tensor(list(x)),
+    "sparse_coo": torch.Tensor.to_sparse,
+    "sparse_csr": torch.Tensor.to_sparse_csr,
+    "quantized": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.quint8),
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("kind", NOT_DENSE)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tensor_that_is_not_dense_is_named(backend, kind):
+    x = torch.ones(2, 3)
+    odd = NOT_DENSE[kind](x)
+    for call in (
+        *(partial(getattr(lanefold, op), odd, dim=1) for op in OPS),
+        lambda: lanefold.linear_recurrence(odd, x, 1),
+        lambda: lanefold.cumsum(x, 1, out=odd),
+    ):
+        with pytest.raises(NotImplementedError, match=f"takes no .*{kind}"):
+            call()
+
+
+@on_cpu
+@pytest.mark.parametrize("op", WITH_OUT)
+def test_out_refuses_a_derivative_where_stock_does(backend, op):
+    x = torch.randn(2, 3, requires_grad=True)
+    for function in (stock(op), getattr(lanefold, op)):
+        outs = [torch.zeros_like(result) for result in as_tuple(function(x, dim=1))]
+        call = partial(function, dim=1, out=out_argument(outs))
+        if op not in DIFFERENTIABLE:
+            assert_equal(call(x), function(x, dim=1))
+            continue
+        with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
+            call(x)
+        assert not any(out.any() for out in outs)
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward AD"):
+            call(forward_ad.make_dual(x.detach(), x.detach()))
+    with torch.no_grad():
+        assert_same_bits(call(x), function(x, dim=1))
+
+
+@on_cpu
+def test_out_refuses_a_derivative_of_any_argument(backend):
+    x, leaf = torch.ones(3), torch.ones((), requires_grad=True)
+    for call in (
+        lambda: lanefold.sum(x, out=leaf),
+        lambda: lanefold.sum(x, initial=leaf, out=torch.empty(0)),
+        lambda: lanefold.linear_recurrence(leaf, x, 0, out=torch.empty(0)),
+        lambda: lanefold.cumsum(x * leaf, 0, return_state=True, out=torch.empty(0)),
+    ):
+        with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
+            call()
+
+
+@on_cpu
+@pytest.mark.parametrize("op", WITH_OUT)
+def test_a_traced_out_takes_the_dtypes_that_an_eager_one_does(backend, op):
+    def outcome(x, dtype, options):
+        outs = [y.new_empty(0) for y in as_tuple(getattr(lanefold, op)(x, dim=1))]
+        outs[-1] = outs[-1].to(dtype)
+        try:
+            return as_tuple(getattr(lanefold, op)(x, dim=1, out=out_argument(outs), **options))[
+                -1
+            ].dtype
+        except RuntimeError as error:
+            return str(error)
+
+    x = torch.ones(2, 3)
+    for dtype in (torch.bool, torch.uint8, torch.int64, torch.float32, torch.float64):
+        for options in [{}, {"dtype": torch.float32}] if op in TAKE_DTYPE else [{}]:
+            assert outcome(x.to("meta"), dtype, options) == outcome(x, dtype, options)
+
+
+@on_cpu
+def test_a_compiled_out_of_a_wrong_dtype_raises(backend):
+    x = torch.ones(2, 3)
+    compiled = torch.compile(lambda x, out: lanefold.amax(x, 1, out=out), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="Expected out tensor to have dtype"):
+        compiled(x, torch.zeros(2, dtype=torch.int64))
+    assert compiled(x, torch.zeros(2)).tolist() == [1, 1]

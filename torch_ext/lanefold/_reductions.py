@@ -4,17 +4,19 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, SupportsFloat, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from lanefold._arguments import torch_arguments
 from lanefold._calls import call, one, pair, two
 from lanefold._library import ops
 from lanefold._types import Dims, MinMax, SeededSelection, Selection, ValuesIndices
 
 
+@torch_arguments
 def sum(
     input: Tensor,
     dim: Dims | None = None,
@@ -28,6 +30,7 @@ def sum(
     return one(ops.sum, out, input, dim, keepdim, dtype=dtype, **options)
 
 
+@torch_arguments
 def mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -41,6 +44,7 @@ def mean(
     return one(ops.mean, out, input, dim, keepdim, dtype=dtype, **options)
 
 
+@torch_arguments
 def prod(
     input: Tensor,
     dim: Dims | None = None,
@@ -54,6 +58,7 @@ def prod(
     return one(ops.prod, out, input, dim, keepdim, dtype=dtype, **options)
 
 
+@torch_arguments
 def amax(
     input: Tensor,
     dim: Dims | None = None,
@@ -66,6 +71,7 @@ def amax(
     return one(ops.amax, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def amin(
     input: Tensor,
     dim: Dims | None = None,
@@ -78,6 +84,7 @@ def amin(
     return one(ops.amin, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def argmax(
     input: Tensor,
     dim: Dims | None = None,
@@ -90,6 +97,7 @@ def argmax(
     return one(ops.argmax, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def argmin(
     input: Tensor,
     dim: Dims | None = None,
@@ -102,6 +110,7 @@ def argmin(
     return one(ops.argmin, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def logsumexp(
     input: Tensor,
     dim: Dims | None = None,
@@ -114,6 +123,7 @@ def logsumexp(
     return one(ops.logsumexp, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def any(
     input: Tensor,
     dim: Dims | None = None,
@@ -126,6 +136,7 @@ def any(
     return one(ops.any, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def all(
     input: Tensor,
     dim: Dims | None = None,
@@ -138,6 +149,7 @@ def all(
     return one(ops.all, out, input, dim, keepdim, **options)
 
 
+@torch_arguments
 def nansum(
     input: Tensor,
     dim: Dims | None = None,
@@ -151,9 +163,10 @@ def nansum(
     return one(ops.nansum, out, input, dim, keepdim, dtype=dtype, **options)
 
 
+@torch_arguments
 def vector_norm(
     x: Tensor,
-    ord: float = 2,
+    ord: SupportsFloat = 2,
     dim: Dims | None = None,
     keepdim: bool = False,
     *,
@@ -165,6 +178,7 @@ def vector_norm(
     return one(ops.vector_norm, out, x, ord, dim, keepdim, dtype=dtype, **options)
 
 
+@torch_arguments
 def aminmax(
     input: Tensor,
     *,
@@ -174,19 +188,16 @@ def aminmax(
     **options: Unpack[SeededSelection],
 ) -> MinMax:
     """The minimum and the maximum, from one pass. NaN wins."""
+    keywords = {"dim": dim, "keepdim": keepdim, **options}
     if out is None:
-        return MinMax(*call(ops.aminmax.default, input, dim=dim, keepdim=keepdim, **options))
-    least, greatest = two(out)
-    return MinMax(
-        *call(ops.aminmax.out, input, dim=dim, keepdim=keepdim, min=least, max=greatest, **options)
-    )
+        return MinMax(*call(ops.aminmax.default, (input,), keywords))
+    keywords["min"], keywords["max"] = two(out)
+    return MinMax(*call(ops.aminmax.out, (input,), keywords))
 
 
 def _extreme(
     op: Any, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, **options: object
 ) -> Tensor | ValuesIndices:
-    if isinstance(dim, Tensor):
-        raise TypeError("to compare two tensors, use torch.maximum or torch.minimum")
     if dim is not None:
         return pair(op.dim, op.dim_out, out, input, dim, keepdim, **options)
     if keepdim:
@@ -207,6 +218,7 @@ def max(
     out: Sequence[Tensor] | None = None,
     **options: Unpack[SeededSelection],
 ) -> ValuesIndices: ...
+@torch_arguments
 def max(
     input: Tensor,
     dim: Dims | None = None,
@@ -232,6 +244,7 @@ def min(
     out: Sequence[Tensor] | None = None,
     **options: Unpack[SeededSelection],
 ) -> ValuesIndices: ...
+@torch_arguments
 def min(
     input: Tensor,
     dim: Dims | None = None,
@@ -249,13 +262,14 @@ def _spread(dim: Dims | None, unbiased: bool | None) -> tuple[Dims | None, bool 
     return (None, dim) if isinstance(dim, bool) else (dim, unbiased)
 
 
+@torch_arguments
 def var(
     input: Tensor,
     dim: Dims | None = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: SupportsFloat | None = None,
     out: Tensor | None = None,
     **options: Unpack[Selection],
 ) -> Tensor:
@@ -265,13 +279,14 @@ def var(
     )
 
 
+@torch_arguments
 def std(
     input: Tensor,
     dim: Dims | None = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: SupportsFloat | None = None,
     out: Tensor | None = None,
     **options: Unpack[Selection],
 ) -> Tensor:
@@ -281,43 +296,39 @@ def std(
     )
 
 
+@torch_arguments
 def var_mean(
     input: Tensor,
     dim: Dims | None = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: SupportsFloat | None = None,
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`var` and the mean, from one pass."""
     var, mean = call(
         ops.var_mean.default,
-        input,
-        *_spread(dim, unbiased),
-        keepdim,
-        correction=correction,
-        **options,
+        (input, *_spread(dim, unbiased), keepdim),
+        {"correction": correction, **options},
     )
     return var, mean
 
 
+@torch_arguments
 def std_mean(
     input: Tensor,
     dim: Dims | None = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: SupportsFloat | None = None,
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`std` and the mean, from one pass."""
     std, mean = call(
         ops.std_mean.default,
-        input,
-        *_spread(dim, unbiased),
-        keepdim,
-        correction=correction,
-        **options,
+        (input, *_spread(dim, unbiased), keepdim),
+        {"correction": correction, **options},
     )
     return std, mean

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from lanefold._arguments import torch_arguments
 from lanefold._calls import as_tensor, call, one, pair, two, with_state
 from lanefold._library import ops
-from lanefold._types import ScanOptions, ValuesIndices
+from lanefold._types import Dim, Numeric, ScanOptions, ValuesIndices
 
 
 def _scan(op: Any, return_state: bool, out: Tensor | None, *args: object, **kwargs: object) -> Any:
     if not return_state:
-        return one(op, out, *args, **kwargs)
+        return call(op.default, args, kwargs) if out is None else one(op, out, *args, **kwargs)
     if out is not None and kwargs.get("dtype", False) is None:
         kwargs["dtype"] = out.dtype
     return with_state(op.state, None if out is None else [out], *args, **kwargs)
@@ -35,14 +36,14 @@ def _extreme(
     if return_state:
         return with_state(op.values_state, None if out is None else [out], *args, **kwargs)
     if out is None:
-        return call(op.values, *args, **kwargs)
-    return call(op.values_out, *args, **kwargs, out=out)
+        return call(op.values, args, kwargs)
+    return call(op.values_out, args, kwargs | {"out": out})
 
 
 @overload
 def cumsum(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     dtype: torch.dtype | None = None,
     return_state: Literal[False] = False,
@@ -52,16 +53,17 @@ def cumsum(
 @overload
 def cumsum(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     dtype: torch.dtype | None = None,
     return_state: Literal[True],
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch_arguments
 def cumsum(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     dtype: torch.dtype | None = None,
     return_state: bool = False,
@@ -75,7 +77,7 @@ def cumsum(
 @overload
 def cumprod(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     dtype: torch.dtype | None = None,
     return_state: Literal[False] = False,
@@ -85,16 +87,17 @@ def cumprod(
 @overload
 def cumprod(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     dtype: torch.dtype | None = None,
     return_state: Literal[True],
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch_arguments
 def cumprod(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     dtype: torch.dtype | None = None,
     return_state: bool = False,
@@ -108,7 +111,7 @@ def cumprod(
 @overload
 def logcumsumexp(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     return_state: Literal[False] = False,
     out: Tensor | None = None,
@@ -117,15 +120,16 @@ def logcumsumexp(
 @overload
 def logcumsumexp(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     return_state: Literal[True],
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch_arguments
 def logcumsumexp(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     return_state: bool = False,
     out: Tensor | None = None,
@@ -137,9 +141,9 @@ def logcumsumexp(
 
 @overload
 def linear_recurrence(
-    a: Tensor | complex,
+    a: Numeric,
     b: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     return_state: Literal[False] = False,
     out: Tensor | None = None,
@@ -147,18 +151,19 @@ def linear_recurrence(
 ) -> Tensor: ...
 @overload
 def linear_recurrence(
-    a: Tensor | complex,
+    a: Numeric,
     b: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     return_state: Literal[True],
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch_arguments
 def linear_recurrence(
-    a: Tensor | complex,
+    a: Numeric,
     b: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     return_state: bool = False,
     out: Tensor | None = None,
@@ -171,7 +176,7 @@ def linear_recurrence(
 @overload
 def cummax(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[True] = True,
     return_state: Literal[False] = False,
@@ -181,7 +186,7 @@ def cummax(
 @overload
 def cummax(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[True] = True,
     return_state: Literal[True],
@@ -191,7 +196,7 @@ def cummax(
 @overload
 def cummax(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[False],
     return_state: Literal[False] = False,
@@ -201,16 +206,17 @@ def cummax(
 @overload
 def cummax(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[False],
     return_state: Literal[True],
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch_arguments
 def cummax(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: bool = True,
     return_state: bool = False,
@@ -224,7 +230,7 @@ def cummax(
 @overload
 def cummin(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[True] = True,
     return_state: Literal[False] = False,
@@ -234,7 +240,7 @@ def cummin(
 @overload
 def cummin(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[True] = True,
     return_state: Literal[True],
@@ -244,7 +250,7 @@ def cummin(
 @overload
 def cummin(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[False],
     return_state: Literal[False] = False,
@@ -254,16 +260,17 @@ def cummin(
 @overload
 def cummin(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: Literal[False],
     return_state: Literal[True],
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@torch_arguments
 def cummin(
     input: Tensor,
-    dim: int | None = None,
+    dim: Dim | None = None,
     *,
     indices: bool = True,
     return_state: bool = False,

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from torch import Tensor
 
+from lanefold._arguments import torch_arguments
 from lanefold._calls import as_tensor
 from lanefold._library import ops
 from lanefold._sharding.exchange import Ranks
 from lanefold._sharding.reductions import reduce
 from lanefold._sharding.scans import scan
-from lanefold._types import Dims, MinMax, ValuesIndices
+from lanefold._types import Dim, Dims, MinMax, Numeric, ValuesIndices
 
 if TYPE_CHECKING:  # not every build of torch has it
     from torch.distributed import ProcessGroup
@@ -66,7 +67,8 @@ def _sharded(name: str, run: Callable[..., Any]) -> Any:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`lanefold.{name}` along a sharded dim. See `Sharded`."
-    return function
+    # To the recurrence, `a` is the gain and no name for the input.
+    return function if "a" in keywords else torch_arguments(function)
 
 
 cumsum: Sharded[Tensor] = _sharded("cumsum", scan)
@@ -97,10 +99,11 @@ all: Sharded[Tensor] = _sharded("all", reduce)
 vector_norm: Sharded[Tensor] = _sharded("vector_norm", reduce)
 
 
+@torch_arguments
 def linear_recurrence(
-    a: Tensor | complex,
+    a: Numeric,
     b: Tensor,
-    dim: int,
+    dim: Dim,
     *,
     group: ProcessGroup | None = None,
     check: bool = True,
