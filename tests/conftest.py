@@ -31,6 +31,11 @@ def pytest_addoption(parser):
         help="run only the tests that take a back end, and only on this one",
     )
     parser.addoption(
+        "--quick",
+        action="store_true",
+        help="run the tests of the CPU back end and those that take none, unless they are slow",
+    )
+    parser.addoption(
         "--all-combinations",
         action="store_true",
         help="every operator with every dtype and layout, and not only every pair",
@@ -44,9 +49,19 @@ def _dtypes(value):
     return [dtype] if isinstance(dtype, torch.dtype) else []
 
 
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_quick(item):
+    backend = _parameters(item).get("backend")
+    on_gpu = isinstance(backend, Backend) and backend.is_gpu
+    return not on_gpu and not item.get_closest_marker("slow")
+
+
 def _applies(item, wanted, shares):
     """Whether a test is for the wanted back end, and its dtypes exist there."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters = _parameters(item)
     if not isinstance(backend := parameters.get("backend"), Backend):
         return wanted is None
     dtypes = _dtypes(tuple(parameters.values()))
@@ -60,6 +75,8 @@ def _applies(item, wanted, shares):
 def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("backend")
     shares = wanted is None and not config.getoption("all_combinations")
+    if config.getoption("quick"):
+        items[:] = [item for item in items if _is_quick(item)]
     items[:] = [item for item in items if _applies(item, wanted, shares)]
 
 

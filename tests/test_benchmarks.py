@@ -124,6 +124,7 @@ def test_the_newest_cub_is_chosen(tmp_path, monkeypatch, versions):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_a_first_call_compiles_what_the_timed_call_launches():
     def kernels(call):
         with emulate("cuda", shrunk=False, executes=False, checks_kernels=False) as gpu:

@@ -6,7 +6,7 @@ import torch
 from tests.emulator import emulate
 from tests.marks import needs_emulator
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 
 SOURCE = """
 using namespace lanefold;

@@ -16,7 +16,7 @@ from tests.emulator import compiler, emulate
 from tests.marks import needs_emulator, needs_nvrtc, on_cuda
 from tests.reference import assert_equal
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 from tests.inputs import REDUCTIONS, SCANS
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 # The lengths of the shards, for each number of ranks.
 CUTS = {
     1: [[9], [9]],

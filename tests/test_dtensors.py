@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from tests.ranks import on_ranks
 from tests.test_distributed import as_list, draw
 
+pytestmark = pytest.mark.slow
+
 CALLS = {
     "cumsum": lambda f, t: f.cumsum(t["x"], 1, initial=t["seed"], reset=t["mask"]),
     "cummax": lambda f, t: f.cummax(t["x"], -2, reverse=True),

@@ -9,6 +9,8 @@ import pytest
 from examples import advantages, min_gru, transmittance
 from tests.ranks import LOOPBACK
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("example", [advantages, min_gru, transmittance], ids=lambda m: m.__name__)
 def test_it_runs(example, capsys):
@@ -21,7 +23,6 @@ def test_the_min_gru_learns():
     assert losses[-1] < losses[0] / 20
 
 
-@pytest.mark.slow
 def test_the_sharded_recurrence_runs_under_torchrun():
     torchrun = [
         sys.executable,

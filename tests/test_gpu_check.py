@@ -130,6 +130,7 @@ journal.attempt(dict(a=row("a"), error=lambda: 1 / 0, b=row("b"), fault=fault, c
     assert (tmp_path / "table.csv").read_text().split() == ["header", *"abcd"]
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_fails_only_the_test_that_lost_it(runner, tmp_path):
     tests = f"{LOSABLE}\ndef test_faults(): fault()\ndef test_next(): synchronize()"
     result = outcome(runner, pytest_on(tmp_path / "test_it.py", tests, "-n", "1"))

@@ -15,7 +15,7 @@ from tests.marks import needs_emulator, needs_nvrtc
 from tests.monoids import RECURRENCE
 from tests.options import call
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 
 MULTIPROCESSORS, APPLE_CORES = 132, 40
 LARGE = [

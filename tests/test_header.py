@@ -13,7 +13,7 @@ from tests import nvrtc
 from tests.emulator import emulate
 from tests.marks import needs_emulator, needs_nvrtc
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 ROOT = Path(__file__).parents[1]
 HEADER = (Path(lanefold.include_dir()) / "lanefold.h").read_text()
 LAYER_NORM = ROOT / "examples/layer_norm.cu"
@@ -243,7 +243,6 @@ def test_nvrtc_compiles_it():
         )
 
 
-@pytest.mark.slow
 def test_nvcc_compiles_it(tmp_path):
     [nvcc] = (
         path.locate()

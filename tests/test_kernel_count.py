@@ -9,7 +9,7 @@ import torch
 from tests.emulator import emulate
 from tests.marks import needs_emulator
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 
 # Every short length, then each residue modulo 16 on both sides of each step of a power of two.
 LENGTHS = sorted(
@@ -95,7 +95,6 @@ class Replayed(torch.utils._python_dispatch.TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.slow
 def test_thirty_kernels_serve_a_hundred_requests():
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -13,7 +13,7 @@ from tests.marks import needs_emulator, on_cuda
 from tests.monoids import RECURRENCE
 from tests.reference import assert_equal
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 on_both = pytest.mark.parametrize("platform", ["cuda", "metal"])
 
 SHUFFLE = "words.at[k] = shuffle_word(words.at[k], lane % kWarpSize);"

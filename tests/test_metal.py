@@ -26,6 +26,7 @@ def run(body, *, declarations="", blocks=1, threads=64):
 
 
 @needs_emulator
+@pytest.mark.slow
 class TestEmulator:
     def test_inactive_lanes_give_garbage(self):
         out = run("if (t < 16) out[t] = shuffle_word(t, t + 8);", threads=32)
@@ -57,12 +58,14 @@ class TestEmulator:
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_threads_on_their_own_streams_share_a_function():
     with emulate("metal"), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lanefold.sum, torch.ones(24, 4000))) == [4000] * 24
 
 
 @needs_emulator
+@pytest.mark.slow
 @pytest.mark.parametrize("torch_minor", [11, 13, 14])
 def test_each_generation_of_the_shim(torch_minor):
     with emulate("metal", torch_minor=torch_minor):

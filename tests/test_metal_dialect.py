@@ -5,7 +5,7 @@ import pytest
 from tests.emulator import dialect, translate
 from tests.marks import needs_emulator
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 PREAMBLE = "#include <metal_stdlib>\nstruct Pair { int a, b; };\n"
 
 

@@ -10,7 +10,7 @@ from tests.emulator import emulate
 from tests.marks import needs_emulator, on_cuda
 from tests.reference import assert_equal, assert_same_bits
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 
 # Under shrunk tiles, each needs scratch. The values are small integers, so that results are exact.
 CALLS = [

@@ -73,6 +73,7 @@ def _in_a_worker(rows):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.slow
 def test_forked_workers_of_a_data_loader():
     """The parent's thread pool is running by then, and does not survive the fork."""
     data = torch.ones(4, 200_000)
@@ -143,6 +144,7 @@ def test_no_host_compiler_is_an_error_and_the_next_call_works(monkeypatch, tmp_p
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_no_nvrtc_is_an_error_that_names_it(tmp_path):
     arguments = b"libnvrtc.so.0", bytes(compiler.folder()), b"", 90, bytes(tmp_path / "image")
     with pytest.raises(RuntimeError, match=r"libnvrtc\.so\.0: cannot open"):
@@ -162,6 +164,7 @@ def test_more_than_2_to_the_32_elements_of_an_expanded_view(backend):
 
 
 @needs_emulator
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cuda", "metal"])
 @pytest.mark.parametrize("length", [2**31 + 1, 2**32 + 1, 2**40])
 def test_the_planner_takes_giant_views(platform, length):

@@ -35,6 +35,7 @@ def test_rows_of_every_length(backend, op, unit):
 
 
 @needs_emulator
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["cumsum", "sum"])
 @pytest.mark.parametrize("shape", [(1700, 2), (600, 2, 3)], ids=str)
 def test_more_lines_for_each_block_change_no_bits(op, shape):
@@ -48,6 +49,7 @@ def test_more_lines_for_each_block_change_no_bits(op, shape):
 
 
 @needs_emulator
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_cumprod_has_the_same_bits_if_every_factor_is_normalised(dtype, tmp_path, monkeypatch):
     # Each row has factors of its own range, from near 1 to the whole of the dtype's.

@@ -8,7 +8,7 @@ from tests.emulator import emulate
 from tests.marks import needs_emulator
 from tests.reference import assert_equal
 
-pytestmark = needs_emulator
+pytestmark = [needs_emulator, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
