@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lanefold._calls import as_tensor, copied_into
 from lanefold._library import ops
-from lanefold._programs import tracing
+from lanefold._programs import associativity, tracing
 from lanefold._programs.call import Call, Operands
 from lanefold._programs.expressions import Number
 from lanefold._programs.operators import fold
@@ -99,6 +99,20 @@ def _trace_combine(
     return function, numbers, identity
 
 
+def _check_associative(
+    combine: Any, map: Any, numbers: Sequence[Number], identity: Sequence[Number]
+) -> None:
+    """It runs as the call is traced, so a program that was exported is not tried again."""
+    if torch.compiler.is_dynamo_compiling():
+        from lanefold._programs import under_compile
+
+        zeros = tuple([bool(x == 0) for x in identity])
+        if objection := under_compile.objection(combine, map, zeros):
+            raise under_compile.Untraceable(objection)
+    elif objection := associativity.objection(combine, map, numbers, (x == 0 for x in identity)):
+        raise ValueError(objection)
+
+
 def _fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> Sequence[Tensor]:
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
@@ -126,8 +140,10 @@ def _compilable(function: _Function) -> _Function:
 
         try:
             return function(*args, **kwargs)
-        except under_compile.Untraceable:
-            pass
+        except under_compile.Untraceable as error:
+            reasons = error.args
+        if reasons:  # With fullgraph=True the call below never runs, so this has to say it.
+            torch._dynamo.graph_break(msg=reasons[0])
         return under_compile.eagerly(function, *args, **kwargs)
 
     return cast(_Function, call)
@@ -144,6 +160,7 @@ def scan(
     dim: int | None = None,
     *,
     identity: Number | Sequence[Number],
+    check_associative: bool = True,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -158,9 +175,14 @@ def scan(
     `xs` is a tensor, or a tuple of up to 8 that broadcast together. `combine` takes two such
     operands, the earlier one first, and is made of elementwise torch operations. The other keywords
     are those of `ScanOptions`. With `return_state`, this returns ``(results, state)``.
+
+    The first call tries `combine` on sample values, and raises ValueError if grouping changes its
+    result. Pass ``check_associative=False`` for one that is associative on your values only.
     """
     inputs, several = _tensors(xs, "xs"), not isinstance(xs, Tensor)
     function, numbers, identity = _trace_combine(combine, _dtypes(inputs), several, identity)
+    if check_associative:
+        _check_associative(function, None, numbers, identity)
     if isinstance(dim, (tuple, list)):
         raise TypeError(f"a scan takes one dim, but dim is {dim}")
     options = {}
@@ -198,6 +220,7 @@ def reduce(
     dim: Dims | None = None,
     *,
     identity: Number | Sequence[Number],
+    check_associative: bool = True,
     keepdim: bool = False,
     map: Callable[..., Any] | None = None,
     initial: Initial | None = None,
@@ -221,6 +244,9 @@ def reduce(
                 f"map returns {len(fields)} results, but may return {MOST_TENSORS} at most"
             )
     function, numbers, identity = _trace_combine(combine, fields, several, identity)
+    numbers = numbers + map_numbers
+    if check_associative:
+        _check_associative(function, mapping, numbers, identity)
     if where is not None:
         if (kind := getattr(where, "dtype", type(where))) != torch.bool:
             raise TypeError(f"where must be a tensor of bool, but is {kind}")
@@ -231,7 +257,7 @@ def reduce(
             "reduce",
             function,
             mapping,
-            numbers + map_numbers,
+            numbers,
             identity,
             _dims(dim),
             keepdim,

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from lanefold._programs.associativity import holds_on_every_sample
 from lanefold._programs.expressions import Function, Number, evaluate, widened
 from lanefold._programs.source import commutes
 from lanefold._programs.tracing import real_tensors
@@ -21,6 +23,7 @@ def _typed(value: Number, dtype: torch.dtype) -> Tensor:
 
 
 @real_tensors()
+@temporarily_clear_interpreter_stack()
 def check_identity(
     combine: Function, identity: Sequence[Number], numbers: Sequence[Number], mapped: bool
 ) -> None:
@@ -28,7 +31,8 @@ def check_identity(
 
     A function may be meant for some values only, so a few failures say nothing. One that commutes
     and has a single field, such as a maximum, is held to every sample and to negative ones too,
-    unless a map may have narrowed the range.
+    unless a map may have narrowed the range. One that is not associative on every sample is known
+    to be meant for some values only, and passes if the identity leaves any result as it is.
     """
     random = torch.Generator().manual_seed(0)
     unit = [_typed(value, dtype) for value, dtype in zip(identity, combine.dtypes, strict=True)]
@@ -65,7 +69,9 @@ def check_identity(
                 for a, b in zip(x, y, strict=True)
             ]
             wrong = (finite & ~torch.stack(same).all(0)).nonzero().flatten()
-            if len(wrong) > (0 if strict else finite.sum() / 2):
+            if len(wrong) > (0 if strict else finite.sum() / 2) and (
+                len(wrong) == finite.sum() or holds_on_every_sample(combine, numbers)
+            ):
                 given, before, after = (
                     values[0] if len(values) == 1 else tuple(values)
                     for values in (

@@ -14,7 +14,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.fx.proxy import TraceError
 
-from lanefold._programs.expressions import dumps
+from lanefold._programs import associativity
+from lanefold._programs.expressions import dumps, loads
 from lanefold._programs.tracing import flattened, literals_of, trace_anew
 
 _found: list[str] = []  # Dynamo compiles one frame at a time
@@ -84,6 +85,14 @@ def _read_graph(context: Any) -> None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _last_found() -> str:
     return _found[0]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def objection(combine: str, map: str | None, starts_at_zero: tuple[bool, ...]) -> str:
+    """That of associativity.py, for functions as `trace` gives them."""
+    combining, numbers = loads(combine)
+    mapping, more = loads(map) if map else (None, [])
+    return associativity.objection(combining, mapping, numbers + more, starts_at_zero)
 
 
 def trace(
