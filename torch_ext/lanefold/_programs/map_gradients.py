@@ -10,15 +10,13 @@ from torch import Tensor
 
 from lanefold._library import ops
 from lanefold._programs.call import Call, Operands
-from lanefold._programs.expressions import (
-    Expr,
-    Function,
-    evaluate,
-    leaves,
-    slopes,
-    substitute,
-    widened,
-)
+from lanefold._programs.chain_rule import elementwise, with_care
+from lanefold._programs.expressions import Expr, Function, leaves, slopes, substitute, widened
+from lanefold._programs.source import rounded
+from lanefold._transfer import to_device
+
+# These compare the elements with the initial value in the elements' own dtype.
+_EXTREMES = ("amax", "amin", "aminmax", "max.dim", "min.dim")
 
 
 def built_in(
@@ -33,19 +31,90 @@ def built_in(
 
 
 @cache
-def _term(function: Function, k: int, dtype: torch.dtype) -> tuple[Function, list[int]] | None:
+def _term(
+    function: Function, k: int, dtype: torch.dtype, careful: bool
+) -> tuple[Function, list[int]] | None:
     """The slope in input k, times a new first input. The list has the others that it reads."""
     [slope] = slopes(function.results, k)
     if slope is None:
         return None
+    weight = Expr("input", widened(dtype), value=-1)
+    term = slope * weight.to(slope.dtype)
+    if careful:
+        term = with_care(term, function.results)
     used = [leaf.value for leaf in leaves([slope], "input")]
-    [slope] = substitute(
-        [slope], lambda x: replace(x, value=1 + used.index(x.value)) if x.op == "input" else x
+    order = [weight.value, *used]
+    [term] = substitute(
+        [term], lambda x: replace(x, value=order.index(x.value)) if x.op == "input" else x
     )
-    term = slope * Expr("input", widened(dtype), value=0).to(slope.dtype)
-    return Function(
-        (dtype, *(function.inputs[j] for j in used)), (term,), (term.dtype,), function.numbers
-    ), used
+    inputs = dtype, *(function.inputs[j] for j in used)
+    return Function(inputs, (term,), (term.dtype,), function.numbers), used
+
+
+def _variable(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A broadcast of `x` with a node of its own in autograd's graph.
+
+    A gradient that is asked for there stops there. One that was asked for at a tensor of the
+    user's would run its hooks, and take in every path to it through the other arguments.
+    """
+    if not torch.is_grad_enabled():
+        return x.detach().expand(shape).requires_grad_()
+    if not (view := x.expand(shape)).requires_grad:  # torch.func allows no requires_grad_().
+        view = (x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)).expand(
+            shape
+        )
+    return view
+
+
+def _through_reduction(
+    call: Call, operands: Operands, gradients: Sequence[Tensor | None], wants_initial: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The mapped tensor, its gradient, and that of the initial value of each result."""
+    assert call.map is not None
+    inputs, device, dtype = operands.inputs, operands.inputs[0].device, call.map.dtypes[0]
+    given = {k: g for k, g in enumerate(gradients) if g is not None}
+    like = next(iter(given.values()))
+    # A sum's gradient is a broadcast view, and does not depend on what was summed.
+    linear = call.op in ("sum", "mean") and not call.options.get("ignore_nan")
+    # The gradient of one element may be too small for 16 bits, where that of an input is not.
+    held = dtype if call.op in _EXTREMES else widened(dtype)
+    if not held.is_floating_point:  # Only the initial value has a gradient.
+        held = widened(like.dtype)
+    options = dict(call.options)
+    if options.get("dtype") is not None:
+        options["dtype"] = widened(options["dtype"])
+
+    if linear:
+        mapped = torch.zeros((), dtype=held, device=device)
+    else:
+        [expr] = rounded(call.map)
+        mapped = elementwise(
+            expr, lambda k: inputs[k].to(widened(inputs[k].dtype)), call.numbers, device
+        ).to(held)
+    mapped = _variable(mapped, torch.broadcast_tensors(*inputs)[0].shape)
+    initial = list(operands.initial)
+    if wants_initial:
+        initial = [_variable(to_device(initial[0].to(widened(like.dtype)), device), like.shape)]
+
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        results = built_in(
+            call.op,
+            mapped,
+            call.dim,
+            call.keepdim,
+            initial=next(iter(initial), None),
+            where=operands.flags,
+            offsets=operands.offsets,
+            **options,
+        )
+        weight, *of_initial = torch.autograd.grad(
+            [results[k] for k in given],
+            [mapped, *initial] if wants_initial else [mapped],
+            list(given.values()),
+            create_graph=create_graph,
+        )
+    return mapped, weight, next(iter(of_initial), None)
 
 
 def map_gradients(
@@ -54,53 +123,14 @@ def map_gradients(
     fold: Callable[[Call, Operands], Sequence[Tensor]],
     gradients: Sequence[Tensor | None],
     wanted: Sequence[bool],
+    careful: bool,
 ) -> list[Tensor | None]:
-    """Those of the inputs that are wanted, then that of the initial value if it has one."""
-    assert call.map is not None
-    inputs, device = operands.inputs, operands.inputs[0].device
-    shape = torch.broadcast_tensors(*inputs)[0].shape
-
-    def elementwise(function: Function, xs: Sequence[Tensor]) -> Tensor:
-        return evaluate(
-            function.results, lambda k: xs[k].to(widened(xs[k].dtype)), call.numbers, device
-        )[0]
-
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A sum's gradient is a broadcast view, and does not depend on what was summed.
-        linear = call.op in ("sum", "mean") and not call.options.get("ignore_nan")
-        dtype = call.map.dtypes[0]
-        mapped = (
-            None if linear and dtype.is_floating_point else elementwise(call.map, inputs).to(dtype)
-        )
-        if mapped is None or not mapped.requires_grad:
-            zero = torch.zeros(
-                (),
-                dtype=dtype if dtype.is_floating_point else None,
-                device=device,
-                requires_grad=True,
-            )
-            mapped = zero if mapped is None else mapped + zero
-        mapped = mapped.expand(shape)
-        initial = next(iter(operands.initial), None)
-        results = built_in(
-            call.op,
-            mapped,
-            call.dim,
-            call.keepdim,
-            initial=initial,
-            where=operands.flags,
-            offsets=operands.offsets,
-            **call.options,
-        )
-        used = [k for k, g in enumerate(gradients) if g is not None]
-        variables = [mapped, *(x for x in operands.initial if x.requires_grad)]
-        weight, *of_initial = torch.autograd.grad(
-            [results[k] for k in used],
-            variables,
-            [g for g in gradients if g is not None],
-            create_graph=create_graph,
-        )
+    """Those of the inputs that are wanted, then that of any initial value, to be summed."""
+    inputs = operands.inputs
+    mapped, weight, of_initial = _through_reduction(
+        call, operands, gradients, any(wanted[len(inputs) :])
+    )
+    shape = mapped.shape
 
     kept = operands.flags
     if call.op == "nansum" or call.options.get("ignore_nan"):
@@ -108,7 +138,7 @@ def map_gradients(
 
     def of_input(k: int) -> Tensor | None:
         assert call.map is not None
-        if not wanted[k] or (found := _term(call.map, k, weight.dtype)) is None:
+        if not wanted[k] or (found := _term(call.map, k, weight.dtype, careful)) is None:
             return None
         term, xs = found[0], [weight, *(inputs[j] for j in found[1])]
         own = (1,) * (len(shape) - inputs[k].dim()) + inputs[k].shape
@@ -123,5 +153,4 @@ def map_gradients(
         summed = Call("sum", None, term, call.numbers, (), dims, False, {})
         return fold(summed, Operands(xs, flags=flags))[0].reshape(inputs[k].shape)
 
-    found = [*map(of_input, range(len(inputs))), *of_initial]
-    return found + [None] * (len(operands.initial) - len(of_initial))
+    return [*map(of_input, range(len(inputs))), *[of_initial] * len(operands.initial)]

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lanefold._library import ops
 from lanefold._programs.call import Call, Operands
-from lanefold._programs.expressions import Expr, Function, evaluate, slopes, widened
+from lanefold._programs.chain_rule import elementwise, needs_no_care, times, with_care
+from lanefold._programs.expressions import Expr, Function, slopes, widened
 from lanefold._programs.recurrences import Path, solve
 from lanefold._programs.source import rounded
 from lanefold._transfer import to_device
@@ -62,7 +63,10 @@ def _groups(combine: Function) -> list[list[int]]:
 
 
 class MonoidGradients:
-    """Its tensors have the folded dims as one. `fold` and `scan` are the differentiable calls."""
+    """Its tensors have the folded dims as one. `fold` and `scan` are the differentiable calls.
+
+    `careful` chooses between the two kinds of product in chain_rule.py.
+    """
 
     def __init__(
         self,
@@ -70,10 +74,11 @@ class MonoidGradients:
         operands: Operands,
         fold: Callable[[Call, Operands], Sequence[Tensor]],
         scan: Callable[..., Any],
+        careful: bool,
     ) -> None:
         assert call.combine is not None
         self.call, self.combine, self.fold, self.scan = call, call.combine, fold, scan
-        self.count = len(self.combine.results)
+        self.careful, self.count = careful, len(self.combine.results)
         self.shape = torch.broadcast_tensors(*operands.inputs)[0].shape
         self.device = operands.inputs[0].device
         rank = len(self.shape)
@@ -82,7 +87,7 @@ class MonoidGradients:
 
         self.sources = [_wide(x) for x in operands.inputs]
         masks = [self.sources.pop()] if call.is_masked(operands) else []
-        fields = self._evaluate_map(rounded(call.map)) if call.map else self.sources
+        fields = [*map(self._evaluate_map, rounded(call.map))] if call.map else self.sources
         if call.options.get("ignore_nan"):
             masks += [x == x for x in fields if x.is_floating_point()]
         self.fields = [self._lined(x.expand(self.shape)) for x in fields]
@@ -126,10 +131,21 @@ class MonoidGradients:
     def _as_end(self, x: Tensor) -> Tensor:
         return to_device(x, self.device).expand(self.given_end_shape).reshape(self.end_shape)
 
-    def _evaluate_map(self, exprs: Sequence[Expr]) -> list[Tensor]:
-        return evaluate(
-            exprs, self.sources.__getitem__, self.call.numbers[self.combine.numbers :], self.device
-        )
+    def _evaluate_map(self, expr: Expr) -> Tensor:
+        numbers = self.call.numbers[self.combine.numbers :]
+        return elementwise(expr, self.sources.__getitem__, numbers, self.device)
+
+    def _in_kind(self, slope: Expr, function: Function) -> Expr:
+        """A slope of `function`, with the kind of product that was asked for."""
+        return with_care(slope, function.results) if self.careful else slope
+
+    def _product(self, slope: Expr | None, factor: Tensor, gradient: Tensor) -> Tensor:
+        """`factor` has the values of `slope`."""
+        if factor.dim() == 0 and slope is not None and slope == slope.like(1):
+            return gradient
+        if self.careful and not (factor.dim() == 0 and needs_no_care(slope)):
+            return times(factor, gradient)
+        return factor * gradient
 
     @cached_property
     def _has_before(self) -> Tensor | None:
@@ -178,7 +194,9 @@ class MonoidGradients:
         def operand(k: int) -> Tensor:
             return self._before[k] if k < self.count else self.fields[k - self.count]
 
-        return evaluate([expr], operand, self.call.numbers, self.device)[0]
+        return elementwise(
+            self._in_kind(expr, self.combine), operand, self.call.numbers, self.device
+        )
 
     def _gain(self, j: int, i: int) -> Tensor | None:
         """An element that is left out passes each field on as it is."""
@@ -195,9 +213,7 @@ class MonoidGradients:
         terms: list[Gradient] = []
         for i, gradient in enumerate(g):
             if gradient is not None and (factor := slope(k, i)) is not None:
-                expr = _jacobian(self.combine)[k][i]
-                is_one = factor.dim() == 0 and expr is not None and expr == expr.like(1)
-                terms.append(gradient if is_one else factor * gradient)
+                terms.append(self._product(_jacobian(self.combine)[k][i], factor, gradient))
         return _total(terms)
 
     def _sort(
@@ -239,16 +255,29 @@ class MonoidGradients:
                 x = zero if x is None else x.to(zero.dtype)
                 return x if shape is None else x.expand(shape)
 
+            gains = [_jacobian(self.combine)[j][i] for j in group for i in group]
             later, first = solve(
                 [[filled(gain(j, i)) for i in group] for j in group],
                 [filled(push, self.fields[0].shape) for push in pushes],
                 [filled(last, self.end_shape) for last in lasts],
                 back,
                 self.scan,
+                self.careful and not all(map(needs_no_care, gains)),
             )
             for j, g, of_start in zip(group, later, first, strict=True):
                 of_states[j], of_initial[j] = _total([g, of_after[j]]), of_start
         return of_states, of_initial
+
+    def _through_map(self, k: int, of_fields: Sequence[Gradient]) -> Gradient:
+        """The gradient of input k of the map."""
+        assert self.call.map is not None
+        return _total(
+            [
+                self._product(slope, self._evaluate_map(self._in_kind(slope, self.call.map)), g)
+                for slope, g in zip(_jacobian(self.call.map)[k], of_fields, strict=True)
+                if slope and g is not None
+            ]
+        )
 
     def __call__(self, gradients: Sequence[Gradient], wanted: Sequence[bool]) -> list[Gradient]:
         """Those of the inputs that are wanted, then of the initial values, to be summed."""
@@ -269,19 +298,11 @@ class MonoidGradients:
         of_inputs = [None if g is None else self._unlined(g) for g in of_fields]
         if self.call.map:
             of_inputs = [
-                _total(
-                    [
-                        self._evaluate_map([s])[0] * g
-                        for s, g in zip(column, of_inputs, strict=True)
-                        if s and g is not None
-                    ]
-                )
-                if is_wanted
-                else None
-                for column, is_wanted in zip(_jacobian(self.call.map), wanted, strict=False)
+                self._through_map(k, of_inputs) if wanted[k] else None
+                for k in range(len(self.sources))
             ]
         result = [g if g is None or kept is None else torch.where(kept, g, 0) for g in of_inputs]
-        result += [None] * (len(wanted) - len(result))
+        result += [None] * (len(wanted) - len(self.initial) - len(result))
         for g in of_initial[: len(self.initial)]:
             if g is not None and self.path.reset is not None:
                 g = torch.where(self.path.split_first(self.path.reset)[0].any(self.path.dim), 0, g)

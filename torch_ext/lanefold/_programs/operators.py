@@ -8,11 +8,13 @@ from torch import Tensor
 
 from lanefold._library import ops
 from lanefold._programs.call import Call, Operands
+from lanefold._programs.chain_rule import summed_to
 from lanefold._programs.expressions import Number, loads, widened
 from lanefold._programs.host_compiler import compile_library
 from lanefold._programs.map_gradients import built_in, map_gradients
 from lanefold._programs.monoid_gradients import MonoidGradients
 from lanefold._programs.source import result_dtypes
+from lanefold._programs.transforms import is_readable
 
 
 def _operands(count: int, tensors: Sequence[Any]) -> Operands:
@@ -37,18 +39,24 @@ class _Fold(torch.autograd.Function):
         call, operands = ctx.call, _operands(ctx.count, ctx.saved_tensors)
         if all(g is None for g in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        wanted = ctx.needs_input_grad[4 : 4 + ctx.count]
-        if call.combine is None:
-            found = map_gradients(call, operands, fold, gradients, wanted)
-        else:
-            found = MonoidGradients(call, operands, fold, scan)(gradients, wanted)
-        return (
-            None,
-            None,
-            None,
-            None,
-            *(g if need else None for g, need in zip(found, ctx.needs_input_grad[4:], strict=True)),
-        )
+        wanted, variables = ctx.needs_input_grad[4:], [*operands.inputs, *operands.initial]
+
+        def find(careful: bool) -> list[Tensor | None]:
+            if call.combine is None:
+                found = map_gradients(call, operands, fold, gradients, wanted, careful)
+            else:
+                found = MonoidGradients(call, operands, fold, scan, careful)(gradients, wanted)
+            return [
+                summed_to(g, x.shape) if is_wanted and g is not None else None
+                for g, x, is_wanted in zip(found, variables, wanted, strict=True)
+            ]
+
+        # Quick products differ from careful ones only by a NaN, which a CPU can look for.
+        tries_quick = all(is_readable(g) for g in gradients if g is not None)
+        found = find(careful=not tries_quick)
+        if tries_quick and any(g is not None and g.detach().sum().isnan() for g in found):
+            found = find(careful=True)
+        return None, None, None, None, *found
 
 
 _with_gradient: Any = _Fold.apply

@@ -5,13 +5,17 @@ Each solver returns what comes before every position, and the last value of each
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lanefold._library import ops
+from lanefold._programs.chain_rule import times
+from lanefold._programs.transforms import is_batched_or_dual
 
 Matrix = Sequence[Sequence[Tensor]]
+Multiply = Callable[[Tensor, Tensor], Tensor]
 Solution = tuple[Sequence[Tensor], Sequence[Tensor]]
 
 
@@ -47,37 +51,46 @@ class Path:
         return Path(self.dim, not self.reverse, reset, self.offsets)
 
 
-def _compose(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
-    """Affine maps of the plane, each as its two rows of three."""
-    products = [right[i] * left[j] + right[i + 1] * left[3 + j] for i in (0, 3) for j in range(3)]
-    return [x + right[k] if k % 3 == 2 else x for k, x in enumerate(products)]
+def _compose(multiply: Multiply, left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
+    """Affine maps of the line or the plane, each as its rows of gains and a push."""
+    size = 1 if len(left) == 2 else 2
+    composed = []
+    for i in range(0, len(right), size + 1):
+        for j in range(size + 1):
+            terms = [multiply(right[i + k], left[k * (size + 1) + j]) for k in range(size)]
+            terms += [right[i + size]] * (j == size)
+            composed.append(sum(terms[1:], terms[0]))
+    return composed
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _product(multiply: Multiply, a: Tensor, b: Tensor) -> Tensor:
     """Unlike matmul, this keeps its precision under autocast and TF32."""
-    product: Tensor = ops.sum(a[..., None] * b[..., None, :, :], [-2])
+    product: Tensor = ops.sum(multiply(a[..., None], b[..., None, :, :]), [-2])
     return product
 
 
-def _by_halves(gain: Tensor, push: Tensor, head: Tensor) -> Tensor:
+def _by_halves(multiply: Multiply, gain: Tensor, push: Tensor, head: Tensor) -> Tensor:
     """The inclusive scan along dim 0, in linear work, of matrices, columns and flags."""
     if len(push) < 2:
         return push
 
     def step(at: slice, before: Tensor) -> Tensor:
-        return torch.where(head[at], push[at], _product(gain[at], before) + push[at])
+        return torch.where(head[at], push[at], _product(multiply, gain[at], before) + push[at])
 
     pairs = len(push) // 2
     left, right = slice(0, 2 * pairs, 2), slice(1, None, 2)
     odd = _by_halves(
-        _product(gain[right], gain[left]), step(right, push[left]), head[left] | head[right]
+        multiply,
+        _product(multiply, gain[right], gain[left]),
+        step(right, push[left]),
+        head[left] | head[right],
     )
     even = torch.cat([push[:1], step(slice(2, None, 2), odd[: len(push) - pairs - 1])])
     return torch.cat([torch.stack([even[:pairs], odd], 1).flatten(0, 1), even[pairs:]])
 
 
 def _solve_many(
-    gain: Matrix, push: Sequence[Tensor], initial: Sequence[Tensor], path: Path
+    gain: Matrix, push: Sequence[Tensor], initial: Sequence[Tensor], path: Path, multiply: Multiply
 ) -> Solution:
     """Each segment's initial value gets a position of its own, ahead of the segment."""
     shape, device = push[0].shape, push[0].device
@@ -112,12 +125,51 @@ def _solve_many(
     pushes = pushes.index_copy(0, borders[:-1] + segments, torch.stack(seeds, -1))
     reset = push[0].new_zeros((), dtype=torch.bool) if path.reset is None else path.reset
     reset = ahead(reset.expand(shape))[..., None, None]
-    scanned = _by_halves(placed(gains, 0), pushes.unsqueeze(-1), placed(reset, True))
+    scanned = _by_halves(multiply, placed(gains, 0), pushes.unsqueeze(-1), placed(reset, True))
     last = back(scanned[borders[1:] + segments])
     return (
         back(torch.where(reset, 0, scanned[places - 1])),
         [x.squeeze(path.dim) for x in last] if path.offsets is None else last,
     )
+
+
+def _solve_by_built_in(
+    gain: Tensor, push: Tensor, initial: Tensor, path: Path
+) -> tuple[Tensor, Tensor]:
+    solution: tuple[Tensor, Tensor] = ops.linear_recurrence.state(
+        gain, push, initial=initial, exclusive=True, return_state=True, **path.keywords()
+    )
+    return solution
+
+
+def _solve_by_composing(
+    gain: Matrix,
+    push: Sequence[Tensor],
+    initial: Sequence[Tensor],
+    path: Path,
+    scan: Callable[..., Solution],
+    multiply: Multiply,
+) -> Solution:
+    size = len(push)
+    # A larger matrix would take more fields than a scan has.
+    if size > 2 or any(map(is_batched_or_dual, [*push, *initial])):
+        return _solve_many(gain, push, initial, path, multiply)
+
+    def rows(matrix: Sequence[Sequence[object]], column: Sequence[object]) -> list[object]:
+        return [x for row, last in zip(matrix, column, strict=True) for x in (*row, last)]
+
+    unit = [[int(i == j) for j in range(size)] for i in range(size)]
+    before, last = scan(
+        partial(_compose, multiply),
+        rows(gain, push),
+        identity=rows(unit, [0] * size),
+        initial=rows(unit, initial),
+        exclusive=True,
+        return_state=True,
+        check_associative=False,
+        **path.keywords(),
+    )
+    return before[size :: size + 1], last[size :: size + 1]
 
 
 def solve(
@@ -126,17 +178,24 @@ def solve(
     initial: Sequence[Tensor],
     path: Path,
     scan: Callable[..., Solution],
+    careful: bool,
 ) -> Solution:
     """`push` and `initial` have their full shapes. `scan` is lanefold's."""
-    options = {**path.keywords(), "exclusive": True, "return_state": True}
-    if len(push) == 1:
-        before, last = ops.linear_recurrence.state(
-            gain[0][0], push[0], initial=initial[0], **options
-        )
+    if len(push) > 1:
+        return _solve_by_composing(gain, push, initial, path, scan, times if careful else torch.mul)
+    operands = gain[0][0], push[0], initial[0]
+    before, last = _solve_by_built_in(*operands, path)
+    if not careful:
         return [before], [last]
-    if len(push) > 2:  # the matrix would take more fields than a scan has
-        return _solve_many(gain, push, initial, path)
-    rows = *gain[0], push[0], *gain[1], push[1]
-    start = 1, 0, initial[0], 0, 1, initial[1]
-    before, last = scan(_compose, rows, identity=(1, 0, 0, 0, 1, 0), initial=start, **options)
-    return before[2::3], last[2::3]
+
+    # The built-in recurrence has quick products, but its grouping never overflows. So what it finds
+    # stands wherever that is finite.
+    keeps_before, keeps_last = before.isfinite(), last.isfinite()
+    if torch.is_grad_enabled():  # No NaN may reach a second derivative from what does not stand.
+        finite_gain, finite_push, finite_initial = (x.nan_to_num(0, 0, 0) for x in operands)
+        before, last = _solve_by_built_in(finite_gain, finite_push, finite_initial, path)
+    [other_before], [other_last] = _solve_by_composing(gain, push, initial, path, scan, times)
+    return (
+        [torch.where(keeps_before, before, other_before)],
+        [torch.where(keeps_last, last, other_last)],
+    )
