@@ -14,6 +14,7 @@ from torch.fx.graph import reflectable_magic_methods
 from torch.fx.proxy import Proxy, TraceError, TracerBase
 
 from lanefold._programs.expressions import Number
+from lanefold._programs.transforms import is_constant
 
 # An argument on the tape is the index of a value; the type of the next number, or the dtype of the
 # 0-d tensor that held it; or a tuple of one thing that stands for itself.
@@ -95,7 +96,7 @@ class Recorder(TracerBase):
         if isinstance(x, Real):
             return self.word(int(x) if isinstance(x, Integral) else float(x))
         if isinstance(x, Tensor):
-            if x.dim() > 0 or not x.is_cpu or x.requires_grad or x.is_complex():
+            if x.dim() > 0 or not x.is_cpu or x.is_complex() or not is_constant(x):
                 raise TraceError(
                     "the function captures a tensor; pass it as an input, which may broadcast"
                 )
