@@ -1,9 +1,12 @@
 """Gradients of users' functions match a plain loop's, and they pass through torch's transforms."""
 
+from functools import partial
+
 import lanefold
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.proxy import TraceError
 
 from tests.marks import on, on_hardware
 from tests.monoids import QUATERNIONS, REAL_MATRICES, RECURRENCE, SOFTMAX, assert_same, loop
@@ -204,3 +207,106 @@ def test_forward_mode_is_refused(backend):
     a, b = (x.detach() for x in leaves(RECURRENCE.draw((2, 9)), backend))
     with pytest.raises(NotImplementedError, match="forward AD"):
         torch.func.jvp(lambda a: model(a, b, 3.0), (a,), (b,))
+
+
+def square(a):
+    return a * a
+
+
+WAYS = {
+    "backward": lambda f, x: torch.autograd.grad(f(x.requires_grad_()), x)[0],
+    "create_graph": lambda f, x: torch.autograd.grad(f(x.requires_grad_()), x, create_graph=True)[
+        0
+    ],
+    "func.grad": lambda f, x: torch.func.grad(f)(x),
+    "func.vjp": lambda f, x: torch.func.vjp(f, x)[1](x.new_ones(()))[0],
+    "compiled": lambda f, x: WAYS["backward"](
+        torch.compile(f, fullgraph=True, backend="aot_eager"), x
+    ),
+}
+
+
+@on_hardware
+@pytest.mark.parametrize("way", WAYS)
+def test_arguments_may_depend_on_each_other(backend, way):
+    x = backend.put(torch.tensor([1.0, 2, 3]))
+
+    def total(i):
+        return (
+            lanefold.map_reduce(square, "amax", x + i, initial=i)
+            + lanefold.map_reduce(square, "amax", i, initial=10 * i)
+            + lanefold.map_reduce(square, "amax", x, initial=10 * i)
+            + lanefold.scan(torch.add, x * i, identity=0, initial=i)[-1]
+        )
+
+    assert WAYS[way](total, backend.put(torch.tensor(1.5))) == 9 + 10 + 10 + 7
+
+
+@pytest.mark.parametrize("op", ["amax", "sum"])
+def test_hooks_run_once(backend, op):
+    i = backend.put(torch.tensor(1.5)).requires_grad_()
+    x, seen = backend.put(torch.tensor([1.0, 2, 3])) + i, []
+    for tensor in (x, i):
+        tensor.register_hook(lambda g: seen.append(g.sum().item()))
+    lanefold.map_reduce(square, op, x, initial=i).backward()
+    assert seen == ([9, 9] if op == "amax" else [21, 22])
+
+
+@in_float64
+def test_second_derivatives_of_arguments_that_depend_on_each_other(backend):
+    def total(x, i):
+        return lanefold.map_reduce(torch.mul, "logsumexp", x + i, i, dim=1, initial=i)
+
+    xs = leaves([torch.randn(2, 3), torch.randn(())], backend)
+    assert gradcheck(total, xs)
+    assert gradgradcheck(total, xs)
+
+
+CAPTURES = {
+    "fn": lambda x, s: lanefold.map_reduce(lambda a: a * s, "sum", x),
+    "combine": lambda x, s: lanefold.scan(lambda a, b: a + b + s * a * b, x, identity=0)[-1],
+    "map": lambda x, s: lanefold.reduce(torch.add, x, identity=0, map=lambda a: a * s),
+}
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_captured_tensor_that_a_transform_follows_is_refused(name):
+    x, s, one = torch.tensor([1.0, 2, 3]), torch.tensor(2.0), torch.tensor(1.0)
+    f = partial(CAPTURES[name], x)
+
+    def with_a_dual():
+        with forward_ad.dual_level():
+            return f(forward_ad.make_dual(s, one))
+
+    def within_grad(s):
+        return torch.func.grad(lambda x: CAPTURES[name](x, s * 1))(x).sum()
+
+    for call in (
+        with_a_dual,
+        lambda: torch.func.jvp(f, (s,), (one,)),
+        lambda: torch.func.jacfwd(f)(s),
+        lambda: torch.func.grad(f)(s),
+        lambda: torch.vmap(f)(x),
+        lambda: torch.func.jvp(within_grad, (s,), (one,)),
+        lambda: torch.func.grad(within_grad)(s),
+        lambda: within_grad(s.clone().requires_grad_()),
+    ):
+        with pytest.raises(TraceError, match="captures a tensor"):
+            call()
+
+
+def test_a_constant_that_is_made_under_a_transform_may_be_captured():
+    found = torch.func.grad(lambda x: CAPTURES["fn"](x, torch.tensor(2.0) + 1))(torch.ones(2))
+    assert found.tolist() == [3, 3]
+
+
+def test_no_tangent_of_an_argument_is_dropped():
+    x, one = torch.ones(3), torch.tensor(1.0)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(one, one)
+        for options in ({"xs": x * dual}, {"xs": x, "initial": dual}):
+            for out in (None, torch.empty(3)):
+                with pytest.raises(NotImplementedError, match="forward AD"):
+                    lanefold.scan(torch.add, identity=0, out=out, **options)
+        with pytest.raises(TypeError, match="Python numbers"):
+            lanefold.scan(torch.add, x, identity=dual)
