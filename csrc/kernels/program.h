@@ -7,6 +7,11 @@
 #include "monoids/program.h"
 
 #define LF_LONG_FN LF_FN
+#ifdef __CUDACC_RTC__
+#define LF_CALLED_FN __device__ __attribute__((noinline))
+#else
+#define LF_CALLED_FN __attribute__((noinline))
+#endif
 
 namespace lanefold {
 
@@ -54,11 +59,7 @@ struct SharedField<0, T> {
 
 template <class C, class Element, class Value, class... X>
 LF_FN Value mapped(LF_CONSTANT Args<C>& args, X... inputs) {
-  using Numbers = typename C::Program::Numbers;
-  typename Numbers::Words words;
-  LF_UNROLL
-  for (int k = 0; k < Numbers::kCount; ++k) words.at[k] = args.numbers.at[k];
-  const auto numbers = Numbers::template from_words<ScalarLanes>(words, typename Numbers::Each{});
+  const auto numbers = C::Program::Numbers::template read<ScalarLanes>(args.numbers.at);
   return Feed<ScalarLanes, Element, Value>::of(
       C::Program::template map<ScalarLanes>(tuple_of(inputs...), numbers));
 }

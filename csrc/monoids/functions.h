@@ -1,20 +1,31 @@
 // torch's elementwise functions, under their own names, for the programs that users write.
 //
-// L says how values are held: `L::Of<T>` for a dtype T, which may be wider than T; `L::single`,
-// which rounds to float32; and `L::each<F>`, which applies a scalar function to every lane.
+// A saved program names them, so none may be renamed or removed.
+//
+// L says how values are held:
+//
+//   L::Of<T>              the values of a dtype T, which may be wider than T
+//   L::through<T, V>(x)   x converted to the scalar type T, and from there to V
+//   L::fused(a, b, c)     a b + c, rounded once on any hardware
+//   L::each<F>(a, b)      a scalar function of every lane
 #pragma once
 
 #include "monoids/extreme.h"
 #include "monoids/mapped.h"
+#include "monoids/twofold_math.h"
 
 namespace lanefold {
 
 struct ScalarLanes {
   template <class T>
   using Of = Held<T>;
+  template <class T, class V, class X>
+  static LF_FN V through(X x) {
+    return convert<V>(convert<T>(x));
+  }
   template <class V>
-  static LF_FN V single(V x) {
-    return x;
+  static LF_FN V fused(V a, V b, V c) {
+    return multiply_add(a, b, c);
   }
   template <class F, class V>
   static LF_FN V each(V a, V b) {
@@ -78,7 +89,10 @@ struct Math {
   template <class X>
   static LF_FN V to(X x) {
     if (Same<T, boolean>::kValue) return x != X{} ? splat<V>(1) : V{};
-    return wrapped(bits(convert<V>(x)));
+    // As in torch, a uint8 is the low byte of an int64. That of a float32 past 2^31 is zero.
+    using Whole = Either<Same<T, u8>::kValue && sizeof(Scalar<X>) == 8, i64, Held<T>>;
+    using Step = Either<Number<X>::kFloating, Whole, Scalar<V>>;
+    return wrapped(bits(L::template through<Step, V>(x)));
   }
 
   static LF_FN V add(V a, V b) { return wrapped(bits(a) + bits(b)); }
@@ -120,9 +134,13 @@ struct Math<L, T, true> {
   using S = Scalar<V>;
   using B = Bits<V>;
   using E = Elementary<V, (sizeof(S) > sizeof(Held<T>))>;
+  using Precise = TwofoldMath<L, V, sizeof(T) == 8>;
   LF_CONST int kFractionBits = Number<V>::kFractionBits;
 
-  static LF_FN V rounded(V x) { return sizeof(T) < 8 ? L::single(x) : x; }
+  template <class X>
+  static LF_FN V rounded(X x) {
+    return L::template through<Held<T>, V>(x);
+  }
   static LF_FN V one() { return splat<V>(1); }
   static LF_FN V power(int exponent) { return power_of_two<V>(splat<B>(exponent)); }
   static LF_FN V nan() {
@@ -135,13 +153,13 @@ struct Math<L, T, true> {
   static LF_FN i64 to_bits(S x) { return bit_cast<Bits<Held<T>>>(static_cast<Held<T>>(x)); }
   template <class X>
   static LF_FN V to(X x) {
-    const V y = rounded(convert<V>(x));
+    const V y = rounded(x);
     if (sizeof(T) > 2) return y;
     // Adding a number whose last place is T's rounds to that place. Scaling keeps it finite.
     constexpr bool kHalf = Same<T, f16>::kValue;
     const V scale = kHalf ? one() : abs(y) > one() ? power(-64) : power(64);
     const V size = abs(y) * scale;
-    const V least = kHalf ? power(-14) : power(-62);
+    const V least = kHalf ? power(-14) : abs(y) > one() ? V{} : power(-62);
     const V step = larger(binade(size), least) * power(kFractionBits - (kHalf ? 10 : 7));
     const V near = rounded((size + step - step) / scale);
     return y == y
@@ -154,10 +172,12 @@ struct Math<L, T, true> {
   static LF_FN V sub(V a, V b) { return rounded(a - b); }
   static LF_FN V mul(V a, V b) { return rounded(a * b); }
   static LF_FN V div(V a, V b) { return rounded(a / b); }
+  static LF_FN V addcmul(V sum, V a, V b) { return rounded(L::fused(a, b, sum)); }
+  static LF_FN V inverse_square(V x) { return div(one(), mul(x, x)); }
   static LF_FN V neg(V x) { return -x; }
   static LF_FN V abs(V x) { return magnitude(x); }
   static LF_FN V sqrt(V x) { return rounded(square_root(x)); }
-  static LF_FN V hypot(V a, V b) { return rounded(magnitude(Pair<V>{a, b})); }
+  static LF_FN V hypot(V a, V b) { return rounded(Precise::hypot(a, b)); }
   static LF_FN V copysign(V a, V b) {
     return bit_cast<V>(bit_cast<B>(abs(a)) | (bit_cast<B>(b) ^ bit_cast<B>(abs(b))));
   }
@@ -174,14 +194,32 @@ struct Math<L, T, true> {
     return x == x ? rounded(scaled(e.series, bit_cast<B>(e.shifted) - bit_cast<B>(E::rounder())))
                   : x;
   }
+  static LF_FN V exp2(V x) { return x == x ? rounded(Precise::exp2({x, V{}})) : x; }
   static LF_FN V expm1(V x) {
     return rounded(abs(x) < S(0.34F) ? x * E::exp_slope(x) : exp(x) - one());
   }
+
+  // A logarithm of any x, from the one that holds where x is positive and finite.
+  static LF_FN V logarithm(V x, V inside) {
+    return x == V{} ? -infinity<V>() : x < V{} ? nan() : if_finite(x, rounded(inside), x);
+  }
   static LF_FN V log(V x) {
     const auto parts = E::split_any(x);
-    const V inside = if_finite(x, rounded(E::add_ln2(parts.log_of_fraction, parts.power)), x);
-    return x == V{} ? -infinity<V>() : x < V{} ? nan() : inside;
+    return logarithm(x, E::add_ln2(parts.log_of_fraction, parts.power));
   }
+  // The power of two comes last in these two, so that a whole result is exact.
+  static LF_FN V log2(V x) {
+    const auto parts = E::split_any(x);
+    return logarithm(x,
+                     multiply_add(parts.log_of_fraction, Precise::log2_of_e().high, parts.power));
+  }
+  static LF_FN V log10(V x) {
+    const auto parts = E::split_any(x);
+    const V rest = multiply_add(parts.log_of_fraction, Precise::log10_of_e().high,
+                                parts.power * Precise::log10_of_2().low);
+    return logarithm(x, L::fused(parts.power, Precise::log10_of_2().high, rest));
+  }
+  static LF_FN V xlogy(V a, V b) { return a == V{} && b == b ? V{} : mul(a, log(b)); }
   // The quotient makes up for what the sum rounded away (Kahan).
   static LF_FN V log1p(V x) {
     const V sum = one() + x;
@@ -201,11 +239,14 @@ struct Math<L, T, true> {
 
   static LF_FN V pow(V a, V b) {
     const V vast = power(kFractionBits + 12);
-    const V size = rounded(E::pow(abs(a), abs(b) < vast ? b : copysign(vast, b)));
+    const V exponent = abs(b) < vast ? b : copysign(vast, b);
+    const V inside = rounded(Precise::exp2(Precise::times(Precise::log2(abs(a)), exponent)));
+    const V at_ends = (a == V{}) == (b < V{}) ? infinity<V>() : V{};
+    const V size = a == V{} || abs(a) == infinity<V>() ? at_ends : a == a ? inside : a;
     const V halved = b * S(0.5F);
     const V with_sign = round(b) == b && round(halved) != halved ? copysign(size, a) : size;
     const V real = b != b || (a < V{} && a > -infinity<V>() && round(b) != b) ? nan() : with_sign;
-    return b == V{} || a == one() ? one() : b == one() ? a : b == S(2) ? mul(a, a) : real;
+    return b == V{} || a == one() ? one() : b == S(2) ? mul(a, a) : real;
   }
 
   static LF_FN V sin(V x) { return rounded(L::template each<Sine>(x, x)); }
@@ -227,6 +268,8 @@ struct Logic {
   static LF_FN V where(Truth c, V a, V b) { return c != Truth{} ? a : b; }
   static LF_FN V maximum(V a, V b) { return Compare<V>::max(a, b); }
   static LF_FN V minimum(V a, V b) { return Compare<V>::min(a, b); }
+  static LF_FN V relu(V x) { return x < V{} ? V{} : x; }
+  static LF_FN V clamp(V x, V least, V most) { return minimum(most, maximum(least, x)); }
 };
 
 }  // namespace lanefold

@@ -10,7 +10,9 @@
 //   kResults                  how many of the fields are results
 //   kCommutes
 //
-// A long function is marked LF_LONG_FN, so that a platform may leave it out of line.
+// Many numbers are a `Table` in place of `Types`. The kernels have dozens of copies of a function
+// that is inlined, so a long one is marked LF_LONG_FN, which a platform may leave out of line, and
+// a longer one LF_CALLED_FN, which every platform does.
 #pragma once
 
 #include "monoids/functions.h"
@@ -100,9 +102,29 @@ struct Types {
   static LF_FN Values<L> from_words(Words words, Indices<k...> /*each*/) {
     return tuple_of(Math<L, T>::from_bits(words.at[k])...);
   }
+  template <class L>
+  static LF_FN Values<L> read(LF_CONSTANT i64* from) {
+    Words words;
+    LF_UNROLL
+    for (int k = 0; k < kCount; ++k) words.at[k] = from[k];
+    return from_words<L>(words, Each{});
+  }
   template <class X, int... k>
   static LF_FN Words to_words(X scalars, Indices<k...> /*each*/) {
     return {{Math<ScalarLanes, T>::to_bits(at<k>(scalars))...}};
+  }
+};
+
+// Numbers that stay words until the map uses them. The time to compile a tuple grows with the cube
+// of its length.
+template <class... T>
+struct Table {
+  template <class L>
+  using Values = LF_CONSTANT i64*;
+
+  template <class L>
+  static LF_FN Values<L> read(LF_CONSTANT i64* from) {
+    return from;
   }
 };
 

@@ -21,7 +21,7 @@ std::vector<Dtype> types(const std::string& source, const std::string& list) {
   const std::unordered_map<std::string, Dtype> dtypes{LF_DTYPES(LF_NAMED)};
 #undef LF_NAMED
   std::vector<Dtype> found;
-  std::istringstream names(between(source, "using " + list + " = Types<", '>'));
+  std::istringstream names(between(between(source, "using " + list + " = ", ';'), "<", '>'));
   for (std::string name; std::getline(names >> std::ws, name, ',');)
     found.push_back(dtypes.at(name));
   return found;

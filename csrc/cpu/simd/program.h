@@ -4,7 +4,9 @@
 #include <cmath>
 
 #define LF_MATH(name) std::name
-#define LF_LONG_FN __attribute__((noinline))
+#define LF_CONSTANT const
+#define LF_CALLED_FN __attribute__((noinline))
+#define LF_LONG_FN LF_CALLED_FN
 
 #include "cpu/simd/reduce.h"
 #include "cpu/simd/scan.h"
@@ -25,9 +27,18 @@ struct VectorLanes {
   template <class T>
   using Stored = Either<kWide && std::is_same_v<Held<T>, float>, float, T>;
 
+  template <class T, class V, class X>
+  LF_FN static V through(X x) {
+    return widen<V>(convert<Vector<T, kLanes<V>>>(x));
+  }
   template <class V>
-  LF_FN static V single(V x) {
-    return widen<V>(convert<Vector<float, kLanes<V>>>(x));
+  LF_FN static V fused(V a, V b, V c) {
+#if defined(__FMA__) || defined(__aarch64__)
+    return multiply_add(a, b, c);
+#else
+    for (int lane = 0; lane < kLanes<V>; ++lane) a[lane] = std::fma(a[lane], b[lane], c[lane]);
+    return a;
+#endif
   }
   template <class F, class V>
   LF_FN static V each(V a, V b) {
@@ -61,11 +72,8 @@ struct Inputs<P, L, Cast, kRepeats, kOneRow, Types<T...>, Indices<k...>> {
 
   LF_FN Inputs(const Block& block, i64 layer, i64 row)
       : data{reinterpret_cast<std::byte*>(
-            row_of<Stored<T>>(block.plane[plan::input_operand(k)], layer, row))...} {
-    typename Numbers::Words words;
-    std::copy_n(block.problem.numbers.data(), Numbers::kCount, words.at);
-    numbers = Numbers::template from_words<L>(words, typename Numbers::Each{});
-  }
+            row_of<Stored<T>>(block.plane[plan::input_operand(k)], layer, row))...},
+        numbers(Numbers::template read<L>(block.problem.numbers.data())) {}
   LF_FN void advance(const Pitches& pitches, i64 times = 1) {
     const auto stays = [&](int input) {
       return (kOneRow >> input & 1) != 0 && pitches.between_rows;

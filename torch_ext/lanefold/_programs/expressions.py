@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -94,10 +95,15 @@ class Expr:
         return self("bitwise_or", other)
 
 
-def constant(value: Number, dtype: torch.dtype) -> Expr:
+def converted(number: Number, dtype: torch.dtype) -> Number:
+    """As a number of this dtype's kind that 64 bits hold. An integer wraps."""
     if dtype.is_floating_point:
-        return Expr("constant", dtype, value=float(value))
-    return Expr("constant", dtype, value=int(bool(value) if dtype == torch.bool else value))
+        return float(number)
+    return int(bool(number)) if dtype == torch.bool else (int(number) + 2**63) % 2**64 - 2**63
+
+
+def constant(value: Number, dtype: torch.dtype) -> Expr:
+    return Expr("constant", dtype, value=converted(value, dtype))
 
 
 def where(condition: Expr, a: Expr | Number, b: Expr | Number) -> Expr:
@@ -132,6 +138,14 @@ def substitute(roots: Sequence[Expr], leaf: Callable[[Expr], Expr]) -> list[Expr
     return [done[root] for root in roots]
 
 
+def _whole_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """torch raises on a divisor of 0, and traps on the least integer over -1."""
+    trivial = (b == 0) | ((b == -1) & b.dtype.is_signed)
+    return torch.where(
+        trivial, a * b, torch.div(a, b.masked_fill(trivial, 1), rounding_mode="trunc")
+    )
+
+
 def evaluate(
     roots: Sequence[Expr],
     inputs: Callable[[int], Tensor],
@@ -153,10 +167,10 @@ def evaluate(
             done[node] = to_device(value.to(node.dtype), device)
         elif node.op == "to":
             done[node] = args[0].to(node.dtype)
+        elif node.op == "inverse_square":
+            done[node] = args[0].pow(-2)
         elif node.op in ("div", "fmod") and not node.dtype.is_floating_point:
-            quotient = torch.div(args[0], args[1] + (args[1] == 0), rounding_mode="trunc") * (
-                args[1] != 0
-            )
+            quotient = _whole_quotient(*args)
             done[node] = quotient if node.op == "div" else args[0] - quotient * args[1]
         else:
             done[node] = getattr(torch, node.op)(*args)
@@ -166,12 +180,35 @@ def evaluate(
     return [done[root] for root in roots]
 
 
-def _sign(x: Expr) -> Expr:
+def sign(x: Expr) -> Expr:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _lead(a: Expr, b: Expr) -> Expr:
-    return where(a("eq", b), 0, a - b)("sigmoid")
+    return where(a("eq", b) & a("abs")("eq", math.inf), 0, a - b)("sigmoid")
+
+
+def _sigmoid_slope(x: Expr) -> Expr:
+    """From the side where the sigmoid is small, as 1 - y has no digits left on the other."""
+    small = where(x < 0, x, -x)("sigmoid")
+    return small * (1 - small)
+
+
+def _angle_slopes(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """No square leaves the range here. At the origin and at infinity they are 0."""
+    size = a("hypot", b)
+    flat = size("eq", 0) | size("eq", math.inf)
+    return where(flat, 0, b / size / size), where(flat, 0, -a / size / size)
+
+
+def _clamp_slopes(x: Expr, least: Expr, most: Expr) -> tuple[Expr, Expr, Expr]:
+    """A bound shares a tie with x, unless the two bounds meet."""
+    ties = [where(x("eq", end) & (least < most), x.like(0.5), 0) for end in (least, most)]
+    return (
+        where((x < least) | (most < x), 0, 1 - ties[0] - ties[1]),
+        where((x < least) & least("le", most), 1, ties[0]),
+        where((most < x) | (most < least), 1, ties[1]),
+    )
 
 
 def _win(loses: Expr, a: Expr, b: Expr) -> Expr:
@@ -183,29 +220,40 @@ _SLOPES: dict[str, Callable[..., tuple[Expr | Number, ...]]] = {
     "add": lambda y, a, b: (1, 1),
     "sub": lambda y, a, b: (1, -1),
     "mul": lambda y, a, b: (b, a),
+    "addcmul": lambda y, total, a, b: (1, b, a),
     "div": lambda y, a, b: (1 / b, -y / b),
+    "inverse_square": lambda y, x: (y / x * -2,),
     "fmod": lambda y, a, b: (1, ((y - a) / b)("round")),
     "pow": lambda y, a, b: (
         where(b("eq", 0), 0, b * a("pow", b - 1)),
         where(a("eq", 0) & b.like(0)("le", b), 0, y * a("log")),
     ),
     "neg": lambda y, x: (-1,),
-    "abs": lambda y, x: (_sign(x),),
-    "copysign": lambda y, a, b: (_sign(a) * _sign(y),),
+    "abs": lambda y, x: (sign(x),),
+    "copysign": lambda y, a, b: (sign(a) * sign(y),),
     "maximum": lambda y, a, b: (_win(a < b, a, b), _win(b < a, a, b)),
     "minimum": lambda y, a, b: (_win(b < a, a, b), _win(a < b, a, b)),
+    "relu": lambda y, x: (where(x("le", 0), 0, x.like(1)),),
+    "clamp": lambda y, *args: _clamp_slopes(*args),
     "sqrt": lambda y, x: (0.5 / y,),
     "hypot": lambda y, a, b: (a / y, b / y),
     "exp": lambda y, x: (y,),
+    "exp2": lambda y, x: (y * math.log(2),),
     "expm1": lambda y, x: (x("exp"),),
     "log": lambda y, x: (1 / x,),
+    "log2": lambda y, x: (math.log2(math.e) / x,),
+    "log10": lambda y, x: (math.log10(math.e) / x,),
     "log1p": lambda y, x: (1 / (x + 1),),
+    "xlogy": lambda y, a, b: (
+        where(a("eq", 0) & b("le", 0), 0, b("log")),
+        where(a("eq", 0) & b("eq", 0), 0, a / b),
+    ),
     "logaddexp": lambda y, a, b: (_lead(a, b), _lead(b, a)),
-    "tanh": lambda y, x: (1 - y * y,),
-    "sigmoid": lambda y, x: (y * (1 - y),),
+    "tanh": lambda y, x: (_sigmoid_slope(x * 2) * 4,),
+    "sigmoid": lambda y, x: (_sigmoid_slope(x),),
     "sin": lambda y, x: (x("cos"),),
     "cos": lambda y, x: (-x("sin"),),
-    "atan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
+    "atan2": lambda y, a, b: _angle_slopes(a, b),
 }
 
 

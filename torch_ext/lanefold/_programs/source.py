@@ -34,10 +34,21 @@ TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
-_LOGIC = (*COMPARISONS, "where", "maximum", "minimum")
-_COSTLY = ("exp", "expm1", "log", "log1p", "logaddexp", "tanh", "sigmoid", "pow", "div", "fmod")
-# In rough instructions. The CPU's loops have dozens of copies of a function that is inlined.
-_MOST_INLINED = 150
+_LOGIC = (*COMPARISONS, "where", "maximum", "minimum", "clamp", "relu")
+# In rough instructions. Any other operation takes one.
+_COSTS = {
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "xlogy"), 30),
+    **dict.fromkeys(("logaddexp", "tanh", "sigmoid", "hypot", "div", "inverse_square"), 30),
+    **dict.fromkeys(("fmod", "gcd"), 30),
+    **dict.fromkeys(("sin", "cos", "atan2", "pow"), 100),
+}
+_COST_OF_ROUNDING = 20  # to 16 bits
+# The kernels have dozens of copies of a function that is inlined. Past the first of these costs the
+# CPU calls it instead, and past the second a GPU does. Past the third, it calls its own costly
+# operations in turn.
+_LONG, _CALLED, _CALLING = 150, 400, 2000
+# More numbers than this are read from memory where they are used.
+_MOST_HELD = 16
 # Each takes a field of the state, and a GPU's shared memory has room for only so many.
 MOST_NUMBERS = 16
 
@@ -71,29 +82,47 @@ def _word(node: Expr) -> str:
     return f"i64({value % 2**64:#x}UL)"
 
 
-def _function(signature: str, results: Sequence[Expr], leaf_names: dict[Expr, str]) -> str:
+def _cost(node: Expr) -> int:
+    rounds = node.op == "to" and node.dtype != widened(node.dtype)
+    return _COST_OF_ROUNDING if rounds else _COSTS.get(node.op, 1)
+
+
+def _math(node: Expr) -> str:
+    return f"Math<L, {type_name(node.dtype)}>"
+
+
+def _function(
+    name: str, parameters: str, results: Sequence[Expr], leaf_names: dict[Expr, str]
+) -> str:
     names = dict(leaf_names)
+    nodes = [node for node in walk(results) if node not in names]
+    cost = sum(map(_cost, nodes))
     lines: list[str] = []
-    for node in walk(results):
-        if node in names:
-            continue
+    callees: dict[str, str] = {}
+    for node in nodes:
         args = ", ".join(names[arg] for arg in node.args)
         if node.op == "constant":
-            value = f"Math<L, {type_name(node.dtype)}>::from_bits({_word(node)})"
+            value = f"{_math(node)}::from_bits({_word(node)})"
         elif node.op in _LOGIC:
             value = f"Logic<L, {type_name(node.args[-1].dtype)}>::{node.op}({args})"
-        else:
-            value = (
-                args
-                if node.op == "detach"
-                else f"Math<L, {type_name(node.dtype)}>::{node.op}({args})"
+        elif node.op == "detach":
+            value = args
+        elif cost > _CALLING and _cost(node) > 1:
+            callee = f"{name}_{node.op}_{type_name(node.dtype)}"
+            callees[callee] = (
+                "  template <class L, class... X>\n"
+                f"  static LF_CALLED_FN typename {_math(node)}::V {callee}(X... x) {{\n"
+                f"    return {_math(node)}::{node.op}(x...);\n  }}\n"
             )
+            value = f"{callee}<L>({args})"
+        else:
+            value = f"{_math(node)}::{node.op}({args})"
         names[node] = f"v{len(lines)}"
         lines.append(f"    const auto {names[node]} = {value};\n")
-    cost = sum(30 if node.op in _COSTLY else 1 for node in walk(results))
-    kind = "LF_LONG_FN" if cost > _MOST_INLINED else "LF_FN"
+    kind = "LF_CALLED_FN" if cost > _CALLED else "LF_LONG_FN" if cost > _LONG else "LF_FN"
     return (
-        f"  template <class L>\n  static {kind} Values<L, Fields> {signature} {{\n{''.join(lines)}"
+        f"{''.join(callees.values())}  template <class L>\n"
+        f"  static {kind} Values<L, Fields> {name}({parameters}) {{\n{''.join(lines)}"
         f"    return tuple_of({', '.join(names[result] for result in results)});\n  }}\n"
     )
 
@@ -109,22 +138,32 @@ def _program(
 ) -> Program:
     numbers = leaves(mapped, "number")
     names = {leaf: f"at<{leaf.value}>(x)" for leaf in leaves(mapped, "input")}
-    names |= {leaf: f"at<{k}>(n)" for k, leaf in enumerate(numbers)}
-    functions = _function("map(Values<L, Inputs> x, Values<L, Numbers> n)", mapped, names)
+    # A 16-bit input needs no rounding to its own dtype.
+    names |= {leaf.to(inputs[leaf.value]): name for leaf, name in names.items()}
+    held = len(numbers) <= _MOST_HELD
+    for k, leaf in enumerate(numbers):
+        names[leaf] = f"at<{k}>(n)" if held else f"{_math(leaf)}::from_bits(n[{k}])"
+    functions = _function("map", "Values<L, Inputs> x, Values<L, Numbers> n", mapped, names)
     if combined:
         names = {
             leaf: f"at<{leaf.value % len(fields)}>({'ab'[leaf.value // len(fields)]})"
             for leaf in leaves(combined, "input")
         }
-        functions += _function("identity()", identity, {})
-        functions += _function("combine(Values<L, Fields> a, Values<L, Fields> b)", combined, names)
+        functions += _function("identity", "", identity, {})
+        functions += _function(
+            "combine", "Values<L, Fields> a, Values<L, Fields> b", combined, names
+        )
     dtypes = {*inputs, *(node.dtype for node in walk([*mapped, *combined]))}
-    lists = {"Inputs": inputs, "Numbers": [leaf.dtype for leaf in numbers], "Fields": fields}
+    lists = (
+        ("Inputs", "Types", inputs),
+        ("Numbers", "Types" if held else "Table", [leaf.dtype for leaf in numbers]),
+        ("Fields", "Types", fields),
+    )
     source = (
         "struct UserProgram {\n"
         + "".join(
-            f"  using {name} = Types<{', '.join(map(type_name, of))}>;\n"
-            for name, of in lists.items()
+            f"  using {name} = {kind}<{', '.join(map(type_name, of))}>;\n"
+            for name, kind, of in lists
         )
         + f"  LF_CONST int kResults = {results};\n"
         + f"  LF_CONST bool kCommutes = {str(commutes).lower()};\n"
