@@ -124,3 +124,16 @@ def test_a_gpu_reads_each_input_once(backend):
     [launch] = gpu.launches
     assert launch.scratch_bytes == 0
     assert x.nbytes + mask.nbytes <= launch.sectors * 32 <= 1.02 * (x.nbytes + mask.nbytes)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_0d_input_promotes_as_in_torch(compiled):
+    def totals(x, scale):
+        return (
+            lanefold.map_reduce(torch.mul, "sum", x, scale),
+            lanefold.reduce(torch.add, (x, scale), identity=0, map=torch.mul),
+        )
+
+    x, scale = torch.tensor([1, 2, 3], dtype=torch.float16), torch.tensor(0.5)
+    run = torch.compile(totals, backend="aot_eager", fullgraph=True) if compiled else totals
+    torch.testing.assert_close(run(x, scale), [(x * scale).sum()] * 2)

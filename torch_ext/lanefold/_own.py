@@ -53,6 +53,10 @@ def _dtypes(tensors: Sequence[Tensor]) -> tuple[torch.dtype, ...]:
     return dtypes
 
 
+def _zero_dim(tensors: Sequence[Tensor]) -> tracing.Positions:
+    return tuple([k for k, x in enumerate(tensors) if not x.ndim])
+
+
 def _each(values: Any, count: int, name: str) -> Sequence[Any]:
     """An argument that has a value for each field."""
     each = values if isinstance(values, (tuple, list)) else (values,)
@@ -66,15 +70,18 @@ def _dims(dim: Dims | None) -> Sequence[int] | None:
 
 
 def _trace(
-    fn: Callable[..., Any], inputs: tuple[torch.dtype, ...], operands: int | None = None
+    fn: Callable[..., Any],
+    inputs: tuple[torch.dtype, ...],
+    operands: int | None = None,
+    zero_dim: tracing.Positions = (),
 ) -> tuple[Any, tuple[torch.dtype, ...], list[Number], bool]:
     """The function, the dtypes of its results, its numbers, and whether it returns a tuple."""
     if torch.compiler.is_dynamo_compiling():
         from lanefold._programs import under_compile
 
-        text, dtypes, several = under_compile.trace(fn, inputs, operands)
+        text, dtypes, several = under_compile.trace(fn, inputs, operands, zero_dim)
         return text, dtypes, [], several
-    function, numbers, several = tracing.trace(fn, inputs, operands)
+    function, numbers, several = tracing.trace(fn, inputs, operands, zero_dim)
     return function, function.dtypes, numbers, several
 
 
@@ -238,7 +245,7 @@ def reduce(
     fields, mapping = _dtypes(inputs), None
     map_numbers: list[Number] = []
     if map is not None:
-        mapping, fields, map_numbers, several = _trace(map, fields)
+        mapping, fields, map_numbers, several = _trace(map, fields, None, _zero_dim(inputs))
         if len(fields) > MOST_TENSORS:
             raise ValueError(
                 f"map returns {len(fields)} results, but may return {MOST_TENSORS} at most"
@@ -292,7 +299,7 @@ def map_reduce(
     for name in options if initial is None else [*options, "initial"]:
         if name not in _REDUCTIONS[op]:
             raise TypeError(f"{op} takes no keyword {name!r}")
-    function, dtypes, numbers, _ = _trace(fn, _dtypes(_tensors(xs, "xs")))
+    function, dtypes, numbers, _ = _trace(fn, _dtypes(_tensors(xs, "xs")), None, _zero_dim(xs))
     if len(dtypes) != 1:
         raise ValueError(f"fn returns {len(dtypes)} results, but {op} takes one")
 

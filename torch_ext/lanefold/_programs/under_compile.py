@@ -16,7 +16,7 @@ from torch.fx.proxy import TraceError
 
 from lanefold._programs import associativity
 from lanefold._programs.expressions import dumps, loads
-from lanefold._programs.tracing import flattened, literals_of, trace_anew
+from lanefold._programs.tracing import Positions, flattened, literals_of, trace_anew
 
 _found: list[str] = []  # Dynamo compiles one frame at a time
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -73,11 +73,11 @@ def _read_graph(context: Any) -> None:
                 raise TraceError("the function captures a tensor")
         return map_arg(results, values.__getitem__)
 
-    inputs, literals = (
-        context.get_local(name).as_python_constant() for name in ("inputs", "literals")
+    inputs, literals, zero_dim = (
+        context.get_local(name).as_python_constant() for name in ("inputs", "literals", "zero_dim")
     )
     try:
-        _found[:] = [dumps(*trace_anew(replay, inputs, literals))]
+        _found[:] = [dumps(*trace_anew(replay, inputs, literals, zero_dim))]
     except TraceError:
         _found[:] = [""]
 
@@ -96,10 +96,16 @@ def objection(combine: str, map: str | None, starts_at_zero: tuple[bool, ...]) -
 
 
 def trace(
-    fn: Callable[..., Any], inputs: tuple[torch.dtype, ...], operands: int | None
+    fn: Callable[..., Any],
+    inputs: tuple[torch.dtype, ...],
+    operands: int | None,
+    zero_dim: Positions,
 ) -> tuple[str, tuple[torch.dtype, ...], bool]:
     """The function as text, the dtypes of its results, and whether they are a tuple."""
-    samples = [torch.empty(0, dtype=dtype, device="cpu") for dtype in inputs]
+    samples = [
+        torch.empty(() if k in zero_dim else 0, dtype=dtype, device="cpu")
+        for k, dtype in enumerate(inputs)
+    ]
     results = flattened(fn, operands)(*samples)
     literals = [x for x in literals_of(fn) if isinstance(x, (int, float))]  # noqa: F841
     comptime(_read_graph)  # which reads these variables
