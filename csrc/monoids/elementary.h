@@ -1,4 +1,4 @@
-// exp, log and pow from arithmetic alone, so that they vectorise and are the same in every
+// exp and log from arithmetic alone, so that they vectorise and are the same in every
 // schedule.
 #pragma once
 
@@ -13,8 +13,6 @@ struct Elementary {
   LF_CONST bool kDouble = sizeof(T) == 8 && !kWidened;
   LF_CONST int kExpTerms = kDouble ? 14 : kWidened ? 10 : 8;
   LF_CONST int kLogTerms = kDouble ? 11 : kWidened ? 7 : 5;
-
-  static LF_FN V rounder() { return lanefold::rounder<V>(); }
 
   // x + n ln 2. The constant is a sum of floats, the first so short that n times it is exact.
   static LF_FN V add_ln2(V x, V n) {
@@ -42,8 +40,8 @@ struct Elementary {
     V shifted;
   };
   static LF_FN Exponential exponential(V x) {
-    const V shifted = multiply_add(x, splat<V>(1.44269504F), rounder());
-    const V rest = add_ln2(x, rounder() - shifted);
+    const V shifted = multiply_add(x, splat<V>(1.44269504F), rounder<V>());
+    const V rest = add_ln2(x, rounder<V>() - shifted);
     return {multiply_add(exp_slope(rest), rest, splat<V>(1)), shifted};
   }
 
@@ -100,19 +98,10 @@ struct Elementary {
     return parts;
   }
 
-  // For x that is not negative, and finite p that is not zero. The power of two stays apart, or its
-  // share of the log would swamp the digits of the rest.
-  static LF_FN V pow(V x, V p) {
-    const Split parts = split_any(x);
-    const V limit = splat<V>(2 * Number<V>::kBias);
-    const V twos = multiply_add(parts.log_of_fraction, splat<V>(1.44269504F), parts.power) * p;
-    const V whole = smaller(larger(twos, -limit), limit) + rounder();
-    const V rest =
-        add_ln2(parts.log_of_fraction * p, multiply_add(parts.power, p, rounder() - whole));
-    const V result = scaled(exp(smaller(rest, splat<V>(2))),
-                            bit_cast<Bits<V>>(whole) - bit_cast<Bits<V>>(rounder()));
-    const V at_ends = (x == V{}) == (p < V{}) ? infinity<V>() : V{};
-    return x == V{} || x == infinity<V>() ? at_ends : x == x ? result : x;
+  // The log to base 2. The power of two comes last, so that a whole result is exact.
+  static LF_FN V in_twos(Split log) {
+    const T log2_of_e = T(1.44269502F) + T(1.92596303e-08F);
+    return multiply_add(log.log_of_fraction, splat<V>(log2_of_e + T(-4.23733949e-16F)), log.power);
   }
 };
 

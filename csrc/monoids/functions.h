@@ -142,7 +142,6 @@ struct Math<L, T, true> {
     return L::template through<Held<T>, V>(x);
   }
   static LF_FN V one() { return splat<V>(1); }
-  static LF_FN V power(int exponent) { return power_of_two<V>(splat<B>(exponent)); }
   static LF_FN V nan() {
     return bit_cast<V>(bit_cast<B>(infinity<V>()) | bit_cast<B>(one() + S(0.5F)));
   }
@@ -157,10 +156,10 @@ struct Math<L, T, true> {
     if (sizeof(T) > 2) return y;
     // Adding a number whose last place is T's rounds to that place. Scaling keeps it finite.
     constexpr bool kHalf = Same<T, f16>::kValue;
-    const V scale = kHalf ? one() : abs(y) > one() ? power(-64) : power(64);
+    const V scale = kHalf ? one() : abs(y) > one() ? two_to<V>(-64) : two_to<V>(64);
     const V size = abs(y) * scale;
-    const V least = kHalf ? power(-14) : abs(y) > one() ? V{} : power(-62);
-    const V step = larger(binade(size), least) * power(kFractionBits - (kHalf ? 10 : 7));
+    const V least = kHalf ? two_to<V>(-14) : abs(y) > one() ? V{} : two_to<V>(-62);
+    const V step = larger(binade(size), least) * two_to<V>(kFractionBits - (kHalf ? 10 : 7));
     const V near = rounded((size + step - step) / scale);
     return y == y
                ? copysign(abs(y) < (kHalf ? splat<V>(65520) : infinity<V>()) ? near : infinity<V>(),
@@ -183,7 +182,7 @@ struct Math<L, T, true> {
   }
 
   static LF_FN V round(V x) {
-    const V whole = power(kFractionBits);
+    const V whole = two_to<V>(kFractionBits);
     return abs(x) < whole ? copysign(abs(x) + whole - whole, x) : x;
   }
   static LF_FN V floor(V x) { return round(x) > x ? round(x) - one() : round(x); }
@@ -191,7 +190,7 @@ struct Math<L, T, true> {
   static LF_FN V exp(V x) {
     const V limit = splat<V>(Number<V>::kBias);
     const auto e = E::exponential(abs(x) < limit ? x : copysign(limit, x));
-    return x == x ? rounded(scaled(e.series, bit_cast<B>(e.shifted) - bit_cast<B>(E::rounder())))
+    return x == x ? rounded(scaled(e.series, bit_cast<B>(e.shifted) - bit_cast<B>(rounder<V>())))
                   : x;
   }
   static LF_FN V exp2(V x) { return x == x ? rounded(Precise::exp2({x, V{}})) : x; }
@@ -207,12 +206,8 @@ struct Math<L, T, true> {
     const auto parts = E::split_any(x);
     return logarithm(x, E::add_ln2(parts.log_of_fraction, parts.power));
   }
-  // The power of two comes last in these two, so that a whole result is exact.
-  static LF_FN V log2(V x) {
-    const auto parts = E::split_any(x);
-    return logarithm(x,
-                     multiply_add(parts.log_of_fraction, Precise::log2_of_e().high, parts.power));
-  }
+  static LF_FN V log2(V x) { return logarithm(x, E::in_twos(E::split_any(x))); }
+  // The power of two comes last here too.
   static LF_FN V log10(V x) {
     const auto parts = E::split_any(x);
     const V rest = multiply_add(parts.log_of_fraction, Precise::log10_of_e().high,
@@ -238,7 +233,7 @@ struct Math<L, T, true> {
   }
 
   static LF_FN V pow(V a, V b) {
-    const V vast = power(kFractionBits + 12);
+    const V vast = two_to<V>(kFractionBits + 12);
     const V exponent = abs(b) < vast ? b : copysign(vast, b);
     const V inside = rounded(Precise::exp2(Precise::times(Precise::log2(abs(a)), exponent)));
     const V at_ends = (a == V{}) == (b < V{}) ? infinity<V>() : V{};

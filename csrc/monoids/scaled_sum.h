@@ -141,11 +141,6 @@ struct Powers {
     const Log log = E::split_any(at_end ? splat<V>(1) : x);
     return {log.log_of_fraction, at_end ? (x == V{} ? -two_to<V>(62) : two_to<V>(62)) : log.power};
   }
-  static LF_FN V in_twos(Log log) {
-    const Scalar<V> log2_of_e =
-        Scalar<V>(1.44269502F) + Scalar<V>(1.92596303e-8F) + Scalar<V>(-4.23706209e-16F);
-    return multiply_add(log.log_of_fraction, splat<V>(log2_of_e), log.power);
-  }
 
   // A whole number within a half, or a few units in the last place, of x.
   static LF_FN V whole(V x) {
@@ -162,7 +157,7 @@ struct Powers {
     LF_UNROLL
     for (int k = 0; k < N; ++k) {
       logs.at[k] = log_of(magnitude(run.value[k]));
-      largest = is_real(run, k) ? larger(in_twos(logs.at[k]) * order, largest) : largest;
+      largest = is_real(run, k) ? larger(E::in_twos(logs.at[k]) * order, largest) : largest;
     }
     const V exponent = whole(largest);
     Array<V, N> terms;
@@ -179,7 +174,7 @@ struct Powers {
   static LF_FN V result(V sum, V exponent, V order) {
     const Log log = E::split_any(larger(two_to<V>(-40), sum));
     const V reach = splat<V>(2 * Number<V>::kBias);
-    const V twos = whole(smaller(larger((exponent + in_twos(log)) / order, -reach), reach));
+    const V twos = whole(smaller(larger((exponent + E::in_twos(log)) / order, -reach), reach));
     const V rest =
         E::add_ln2(log.log_of_fraction, multiply_add(-twos, order, exponent) + log.power);
     return scaled(E::exp(smaller(splat<V>(2), rest / order)), integer_of(twos));

@@ -13,7 +13,6 @@ struct TwofoldMath {
   using S = Scalar<V>;
   using F = Twofold<V>;
   using B = Bits<V>;
-  using E = Elementary<V, false>;
   LF_CONST int kExpDegree = kDouble ? 14 : 8;
   LF_CONST int kLogTerms = kDouble ? 12 : 6;
 
@@ -66,9 +65,9 @@ struct TwofoldMath {
   // For x that is positive and finite.
   static LF_FN F log2(V x) {
     const auto small = x < splat<V>(1);
-    const V normal = x * (small ? power_of_two<V>(splat<B>(64)) : splat<V>(0.25F));
+    const V normal = x * (small ? two_to<V>(64) : splat<V>(0.25F));
     const V unit = nearest_unit(binade(normal * S(1.41421356F)));
-    const V power = bit_cast<V>(bit_cast<B>(E::rounder()) + exponent_of(unit)) - E::rounder();
+    const V power = float_of<V>(exponent_of(unit));
     return plus(power - (small ? splat<V>(64) : splat<V>(-2)),
                 times(log_near_one(normal * reciprocal_of_unit(unit)), log2_of_e()));
   }
@@ -77,8 +76,8 @@ struct TwofoldMath {
   static LF_FN V exp2(F x) {
     const V limit = splat<V>(2 * Number<V>::kBias);
     const V bounded = smaller(larger(x.high, -limit), limit);
-    const V whole = bounded + E::rounder();
-    const F r = times(F{bounded - (whole - E::rounder()), bounded == x.high ? x.low : V{}}, ln2());
+    const V whole = bounded + rounder<V>();
+    const F r = times(F{bounded - (whole - rounder<V>()), bounded == x.high ? x.low : V{}}, ln2());
 
     // The series of (e^r - 1 - r) / r^2.
     S factorial = 1;
@@ -93,7 +92,7 @@ struct TwofoldMath {
     const F head = plus(splat<V>(1), r.high);
     const V tail = multiply_add(r.high * r.high, series, head.low);
     return scaled(head.high + multiply_add(r.low, head.high + tail, tail),
-                  bit_cast<B>(whole) - bit_cast<B>(E::rounder()));
+                  bit_cast<B>(whole) - bit_cast<B>(rounder<V>()));
   }
 
   // One step of Newton's method corrects the plain root. Scaling keeps the squares in range.
