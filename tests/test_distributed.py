@@ -211,6 +211,59 @@ def test_extreme_values_spoil_no_more_than_in_one_process():
     on_ranks(3, extreme_values)
 
 
+def whole_range():
+    def close(op, *rows, dtype=torch.float32, **options):
+        for lengths in ([2, 0, 2], [1, 2, 1], [3, 1, 0]):
+            x = torch.tensor(rows, dtype=dtype)
+            check(op, lengths, [x], options=options, rtol=32 * torch.finfo(dtype).eps, atol=0)
+
+    seesaw = [1e-25, 1e-25, 1e25, 1e25]
+    close("prod", seesaw, seesaw[::-1], [0, 0, 1e20, 1e20], [0, 1e30, 1e30, 1e-30])
+    close("prod", [1e200, 1e200, 1e-200, 1e-200], [0, 1e-200, 1e200, 1e200], dtype=torch.float64)
+    close("cumprod", seesaw, [0, 0, 1e20, 1e20])
+    for dtype in (torch.float32, torch.float64):
+        largest, tiny = torch.finfo(dtype).max, torch.finfo(dtype).tiny
+        for op in ("logsumexp", "logcumsumexp"):
+            close(op, [-1e9] * 4, [-largest] * 4, [-1e30, -1e30, 0, 1], dtype=dtype)
+            close(op, [-1e30] * 4, dtype=dtype, initial=torch.tensor(-1e30, dtype=dtype))
+        signs = [-1, -0.75, 0.875, 1]
+        close("std", [s * largest / 2 for s in signs], [s * tiny * 8 for s in signs], dtype=dtype)
+        offset = 1 / torch.finfo(dtype).eps
+        close("var", [offset, offset + 1, offset + 1, offset + 7], dtype=dtype)
+    for order in (2, 100, -2):
+        close("vector_norm", [3e19, 4e19, 4e19, 3e19], [3e-25] * 4, [3e38] * 4, ord=order)
+
+    def mean(*shards, of=torch.float32, **options):
+        shard = torch.tensor(shards[dist.get_rank()], dtype=of)
+        return lanefold.distributed.mean(shard, 0, **options).item()
+
+    assert mean([70000], [], [10000], dtype=torch.float16) == 40000
+    assert mean([257], [-256], [], dtype=torch.bfloat16) == 0.5
+    assert mean([2.0**127] * 3, [], [-(2.0**127)]) == 2.0**126
+    assert mean([2.0**1023] * 2, [2.0**1023], [-(2.0**1023)], of=torch.float64) == 2.0**1022
+    assert mean([2.0**127 * 1j] * 2, [], [], of=torch.complex64) == 2.0**127 * 1j
+
+
+def test_values_and_gradients_over_the_whole_range():
+    on_ranks(3, whole_range)
+
+
+def broadcast_gradients():
+    x = torch.randn(200_000, 2)
+    for op, dim in (("cumsum", 0), ("sum", 1), ("prod", 1), ("amax", 1), ("logsumexp", 1)):
+        initial, found = torch.tensor(0.5, requires_grad=True), []
+        shard = x[:, 0] if op == "cumsum" else x
+        for threads in (1, 2, 3):
+            torch.set_num_threads(threads)
+            result = getattr(lanefold.distributed, op)(shard, dim, initial=initial)
+            found.append(torch.autograd.grad(result, initial, x[:, 1])[0].item())
+        assert found[0] == found[1] == found[2], op
+
+
+def test_a_broadcast_gradient_has_the_same_bits_on_any_threads():
+    on_ranks(2, broadcast_gradients)
+
+
 def traffic(op, length):
     x = torch.rand(5, length, requires_grad=True)
     with (

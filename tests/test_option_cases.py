@@ -244,9 +244,12 @@ def test_each_is_one_launch_and_copies_nothing(backend):
         h = lanefold.linear_recurrence(a, b, 1, reset=b < 0.1, reverse=True)
         h.backward(torch.ones_like(h))
         lanefold.cummax(b, 1, indices=False, exclusive=True, initial=0.5)
-    assert [launch.name.split("_")[2] for launch in gpu.launches] == [
+    folds = [next(w for w in launch.name.split("_") if w[0].isupper()) for launch in gpu.launches]
+    assert folds == [
         "Recurrence",
-        "Adjoint",
+        "UnboundedRecurrence",
+        "UnboundedAdjoint",
+        "Total",  # over the dim that `a` is broadcast along
         "RunningMax",
     ]
 

@@ -50,9 +50,10 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
     const i64 run = problem_.axis.back().size;
     count = std::min(count, run - begin % run);
   }
-  // Weights lie one position ahead, so the last position has none, and a block to itself.
-  const bool weighted = problem_.has(kWeight) && begin + 1 < partition_.length;
-  if (weighted) count = std::min(count, partition_.length - 1 - begin);
+  // An adjoint's weights lie one position ahead, so the last has none, and a block to itself.
+  const i64 weights = begin + (kernels_.laws & kAdjoint ? 1 : 0);
+  const bool weighted = problem_.has(kWeight) && weights < partition_.length;
+  if (weighted) count = std::min(count, partition_.length - weights);
 
   block_.position = begin;
   block_.layers = group.layers;
@@ -63,9 +64,9 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
     block_.plane[plan::input_operand(k)] = input(plan::input_operand(k), group, place, count);
   }
   if (kernels_.laws & kGated) block_.plane[kGain] = input(kGain, group, place, count);
-  if (kernels_.laws & kAdjoint) {
+  if (kernels_.laws & kWeighted) {
     block_.plane[kWeight] =
-        weighted ? input(kWeight, group, place_of(begin + 1, count), count) : constant_plane(kZero);
+        weighted ? input(kWeight, group, place_of(weights, count), count) : constant_plane(kZero);
   }
   if (kernels_.laws & (kMasked | kSegmented)) {
     block_.plane[kFlags] = problem_.has(kFlags) ? input(kFlags, group, place, count)

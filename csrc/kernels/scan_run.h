@@ -121,11 +121,12 @@ struct ScanRun {
     LF_UNROLL
     for (int b = 0; b < N; ++b) {
       const Index at = position(run) + k + b;
+      const Index weight_at = at + (Tile<C>::lies_ahead(kWeight) ? 1 : 0);
       items.at[b] = {
           x.at[b],
           at,
           gain.at[b],
-          choose(at + 1 < static_cast<Index>(args.geometry.length), weight.at[b], Value{}),
+          choose(weight_at < static_cast<Index>(args.geometry.length), weight.at[b], Value{}),
           unless_ignored(kMasks ? flag.at[b] : 1, x.at[b], C::kIgnoresNan),
           kByOffsets ? static_cast<Index>(heads >> b & 1) : flag.at[b],
           Ends<C>::how(args).parameter};

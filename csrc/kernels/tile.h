@@ -61,18 +61,22 @@ struct Tile {
     return {line, first, line < tile.lines ? smaller(larger(rest, 0), items(geometry)) : 0};
   }
 
+  static LF_FN bool lies_ahead(Operand operand) {
+    return operand == kWeight && (C::Monoid::kLaws & kAdjoint) != 0;
+  }
+
   // Where an operand has the element at this line and position of the tile.
   static LF_FN i64 offset(LF_CONSTANT Args<C>& args, Tile tile, Operand operand, u32 line,
                           u32 position) {
-    if (operand == kWeight) ++position;
+    if (lies_ahead(operand)) ++position;
     return line_offset<C>(args, operand, tile.line + static_cast<Index>(line)) +
            position_offset<C>(args, operand, tile.position + static_cast<Index>(position));
   }
 
-  // The positions that an operand has. The weight's last would lie past the end of the line.
+  // The positions that an operand has. If it lies ahead, its last would be past the line's end.
   static LF_FN u32 positions_of(LF_CONSTANT Args<C>& args, Tile tile, Operand operand) {
     const bool ends = tile.position + static_cast<Index>(tile.positions) == args.geometry.length;
-    return tile.positions - (operand == kWeight && ends ? 1 : 0);
+    return tile.positions - (lies_ahead(operand) && ends ? 1 : 0);
   }
 };
 

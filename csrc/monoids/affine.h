@@ -92,7 +92,7 @@ struct Affine {
     typename Gain::State gain;
     N bias;
   };
-  LF_CONST int kLaws = Gain::kLaws | kGated | (kIsAdjoint ? kAdjoint : 0);
+  LF_CONST int kLaws = Gain::kLaws | kGated | (kIsAdjoint ? kWeighted | kAdjoint : 0);
 
   static LF_FN State identity() { return {Gain::lift(number(1, N{})), N{}}; }
   static LF_FN State combine(State a, State b) {

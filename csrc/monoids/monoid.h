@@ -31,12 +31,15 @@ enum Law : int {
   // The state holds a sum of exponents in an Index, which fills sooner than a position does.
   kScaled = 32,
   // These say what an `Item` has besides its element: a gain, a weight, a mask, a head.
+  // A scan with a weight has two results.
   kGated = 64,
-  kAdjoint = 128,
+  kWeighted = 128,
   kMasked = 256,
   kSegmented = 512,
   // Integers wrap, so a result may be cut down to fewer bits.
   kWrapping = 1024,
+  // The scan is a backward pass. It reads weights one position ahead, and a head ends a segment.
+  kAdjoint = 2048,
 };
 
 // What a call adds to its monoid's last step.

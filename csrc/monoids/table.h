@@ -9,35 +9,38 @@
 #include "monoids/scaled_sum.h"
 #include "monoids/sum.h"
 #include "monoids/tiered_sum.h"
+#include "monoids/unbounded.h"
 #include "monoids/welford.h"
 #include "monoids/wrappers.h"
 
 // X(member of `Monoids`, job, the elements that it takes)
-#define LF_FOLDS(X)               \
-  X(Cumsum, Scan, Real)           \
-  X(Cumprod, Scan, Any)           \
-  X(Cummax, Scan, Real)           \
-  X(Cummin, Scan, Real)           \
-  X(Logcumsumexp, Scan, Floating) \
-  X(RunningMax, Scan, Real)       \
-  X(RunningMin, Scan, Real)       \
-  X(Recurrence, Scan, Inexact)    \
-  X(Adjoint, Scan, Inexact)       \
-  X(Total, Reduce, Real)          \
-  X(Nansum, Reduce, Floating)     \
-  X(Prod, Reduce, Any)            \
-  X(Max, Reduce, Real)            \
-  X(Min, Reduce, Real)            \
-  X(MinMax, Reduce, Real)         \
-  X(Argmax, Reduce, Real)         \
-  X(Argmin, Reduce, Real)         \
-  X(Moments, Reduce, Floating)    \
-  X(Logsumexp, Reduce, Floating)  \
-  X(Norm0, Reduce, Inexact)       \
-  X(Norm1, Reduce, Inexact)       \
-  X(Norm2, Reduce, Inexact)       \
-  X(NormP, Reduce, Inexact)       \
-  X(NormMax, Reduce, Inexact)     \
+#define LF_FOLDS(X)                     \
+  X(Cumsum, Scan, Real)                 \
+  X(Cumprod, Scan, Any)                 \
+  X(Cummax, Scan, Real)                 \
+  X(Cummin, Scan, Real)                 \
+  X(Logcumsumexp, Scan, Floating)       \
+  X(RunningMax, Scan, Real)             \
+  X(RunningMin, Scan, Real)             \
+  X(Recurrence, Scan, Inexact)          \
+  X(Adjoint, Scan, Inexact)             \
+  X(UnboundedRecurrence, Scan, Inexact) \
+  X(UnboundedAdjoint, Scan, Inexact)    \
+  X(Total, Reduce, Real)                \
+  X(Nansum, Reduce, Floating)           \
+  X(Prod, Reduce, Any)                  \
+  X(Max, Reduce, Real)                  \
+  X(Min, Reduce, Real)                  \
+  X(MinMax, Reduce, Real)               \
+  X(Argmax, Reduce, Real)               \
+  X(Argmin, Reduce, Real)               \
+  X(Moments, Reduce, Floating)          \
+  X(Logsumexp, Reduce, Floating)        \
+  X(Norm0, Reduce, Inexact)             \
+  X(Norm1, Reduce, Inexact)             \
+  X(Norm2, Reduce, Inexact)             \
+  X(NormP, Reduce, Inexact)             \
+  X(NormMax, Reduce, Inexact)           \
   X(NormMin, Reduce, Inexact)
 
 namespace lanefold {
@@ -112,6 +115,8 @@ struct Monoids {
   using Logcumsumexp = LogSum<WideV, WideI, kWidened>;
   using Recurrence = Affine<WideV, WideI, Gain<Target, WideV, WideI>, false>;
   using Adjoint = Affine<WideV, WideI, Gain<Target, WideV, WideI>, true>;
+  using UnboundedRecurrence = UnboundedAffine<WideV, WideI, false>;
+  using UnboundedAdjoint = UnboundedAffine<WideV, WideI, true>;
 };
 
 // A complex sum needs no monoid: it is a real one with twice the lines.
@@ -124,6 +129,8 @@ struct Monoids<Pair<T>, Target> {
   using Cumprod = Prod;
   using Recurrence = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, false>;
   using Adjoint = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, true>;
+  using UnboundedRecurrence = UnboundedAffine<Pair<V>, I, false>;
+  using UnboundedAdjoint = UnboundedAffine<Pair<V>, I, true>;
 
   using Unscaled = CompensatedSum<V, I>;
   using Norm0 = Mapped<Pair<V>, Unscaled, IsNonzero>;

@@ -19,6 +19,27 @@ bool is_differentiable(const Tensor& x) { return x.is_floating_point() || x.is_c
 bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(); }
 Tensor or_undefined(const Tensor* x) { return x != nullptr ? *x : Tensor(); }
 
+// What a gradient must be brought to.
+struct Form {
+  c10::SymDimVector sizes;
+  bool is_complex = false;
+};
+
+// Autograd would sum over the broadcast dims too, but in an order that follows the thread count.
+Tensor conformed(Tensor gradient, const Form& form) {
+  if (!gradient.defined()) return gradient;
+  if (gradient.is_complex() && !form.is_complex) gradient = at::real(gradient);
+  const int64_t added = gradient.dim() - std::ssize(form.sizes);
+  at::DimVector dims;
+  for (int64_t dim = 0; dim < gradient.dim(); ++dim) {
+    const bool single = dim < added || form.sizes[dim - added].maybe_as_int() == 1;
+    if (single && gradient.sym_size(dim).maybe_as_int() != 1) dims.push_back(dim);
+  }
+  if (dims.empty()) return gradient;
+  return call_op("sum", "", {widened(gradient), at::IntArrayRef(dims), true}, {})[0].reshape_symint(
+      form.sizes);
+}
+
 class FoldNode final : public Node {
  public:
   FoldNode(std::string name, Linearisation call) : name_(std::move(name)), call_(std::move(call)) {}
@@ -29,10 +50,11 @@ class FoldNode final : public Node {
   void save(const Point& point) {
     const bool linear = call_.is_linear();
     for (const Tensor& x : {point.values.input, point.values.gain, point.values.initial}) {
-      is_complex_.push_back(x.defined() && x.is_complex());
+      forms_.push_back(x.defined() ? Form{c10::SymDimVector(x.sym_sizes()), x.is_complex()}
+                                   : Form{});
       saved_.emplace_back(linear ? Tensor() : x, /*is_output=*/false);
     }
-    for (const Tensor& x : {point.flags, point.offsets})
+    for (const Tensor& x : {point.flags, point.offsets, point.exponents})
       saved_.emplace_back(x, /*is_output=*/false);
     if (linear) return;
     for (const Tensor& result : point.results)
@@ -50,25 +72,24 @@ class FoldNode final : public Node {
     if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(3);
     variable_list saved;
     for (const auto& tensor : saved_) saved.push_back(tensor.unpack(getptr()));
-    const Point point{
-        {saved[0], saved[1], saved[2]}, saved[3], saved[4], at::TensorList(saved).slice(5)};
+    const Point point{{saved[0], saved[1], saved[2]},
+                      saved[3],
+                      saved[4],
+                      saved[5],
+                      at::TensorList(saved).slice(6)};
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
     const Variables found = (call_.op.is_scan() ? scan_gradients : reduction_gradients)(
         call_, point, gradients, wanted);
-    variable_list result{found.input, found.gain, found.initial};
-    for (size_t k = 0; k < result.size(); ++k) {
-      if (result[k].defined() && result[k].is_complex() && !is_complex_[k])
-        result[k] = at::real(result[k]);
-    }
-    return result;
+    return {conformed(found.input, forms_[0]), conformed(found.gain, forms_[1]),
+            conformed(found.initial, forms_[2])};
   }
 
  private:
   std::string name_;
   Linearisation call_;
   std::vector<torch::autograd::SavedVariable> saved_;
-  std::vector<bool> is_complex_;
+  c10::SmallVector<Form, 3> forms_;
 };
 
 // Nodes were held by std::shared_ptr before they were by c10::intrusive_ptr.
@@ -126,6 +147,7 @@ class FoldAutograd final : public c10::OperatorKernel {
     Point point{{variables[0], variables[1], variables[2]},
                 or_undefined(request.flags),
                 or_undefined(request.offsets),
+                or_undefined(request.weight),
                 {}};
     run_below();
     variable_list results;
@@ -155,7 +177,8 @@ class FoldAutograd final : public c10::OperatorKernel {
 }  // namespace
 
 torch::CppFunction autograd_kernel(const Operator& op, const c10::FunctionSchema& schema) {
-  if (op.fold == plan::Fold::kAdjoint || (op.fold == plan::Fold::kProd && op.variant))
+  if (op.fold == plan::Fold::kAdjoint || op.fold == plan::Fold::kUnboundedAdjoint ||
+      (op.fold == plan::Fold::kProd && op.variant))
     return torch::autograd::autogradNotImplementedFallback();
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<FoldAutograd>(op, schema));
 }

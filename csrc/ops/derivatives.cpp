@@ -2,10 +2,12 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
 
 #include "ops/call.h"
+#include "ops/devices.h"
 
 namespace lanefold::ops {
 
@@ -22,6 +24,7 @@ Linearisation::Linearisation(const Operator& op, const Request& request)
       correction(request.correction),
       order(request.order),
       options(request.options),
+      dtype(request.input.scalar_type()),
       cast(request.dtype) {
   if (scalar) sizes.emplace_back(1);
   for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
@@ -67,6 +70,18 @@ bool are_final(at::TensorList tensors) {
   });
 }
 
+bool are_plain(at::TensorList tensors) {
+  return are_final(tensors) && std::ranges::none_of(tensors, [](const Tensor& x) {
+           return x.defined() && at::isTensorSubclassLike(x);
+         });
+}
+
+bool are_readable(at::TensorList tensors) {
+  return are_plain(tensors) && std::ranges::all_of(tensors, [](const Tensor& x) {
+           return !x.defined() || runs_on_host(x.device());
+         });
+}
+
 Tensor widened(const Tensor& x) {
   return x.defined() && x.is_floating_point() ? x.to(at::toOpMathType(x.scalar_type())) : x;
 }
@@ -80,11 +95,15 @@ Tensor weighted(const Tensor& x, const Tensor& weight) {
 
 Tensor plus(const Tensor& a, const Tensor& b) { return !a.defined() ? b : b.defined() ? a + b : a; }
 
-Tensor log_divisor(const Tensor& total) {
-  return total.masked_fill(total == -std::numeric_limits<double>::infinity(), 0);
+Tensor stopped_by_zeros(const Tensor& x, at::TensorList factors) {
+  if (are_readable(x) && !call_op("sum", "", {x}, {})[0].isnan().item<bool>()) return x;
+  Tensor zero = factors[0] == 0;
+  for (const Tensor& factor : factors.slice(1)) zero = zero.logical_or(factor == 0);
+  // Any other 0 must stay as it came, for it has a derivative.
+  return at::where(x.isnan().logical_and(zero), 0, x);
 }
 
-Tensor share(const Tensor& x, const Tensor& total) { return (x - log_divisor(total)).exp(); }
+Tensor slope_times(const Tensor& a, const Tensor& b) { return stopped_by_zeros(a * b, {a, b}); }
 
 Tensor positions(const Linearisation& call, at::Device device) {
   c10::SymDimVector shape(call.sizes.size(), 1);

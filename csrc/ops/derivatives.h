@@ -1,6 +1,7 @@
 // The derivatives of torch.ops.lanefold. They are written with differentiable operators and with
-// symbolic sizes, so they can be differentiated, batched and traced in their turn. Nothing divides
-// by an element, so zeros are no special case.
+// symbolic sizes, so they can be differentiated, batched and traced in their turn. No factor of a
+// derivative overflows or underflows on its own; see split.h. On the CPU a backward pass first
+// tries plain arithmetic, and keeps that for each line where it is sure to be right.
 #pragma once
 
 #include "ops/operators.h"
@@ -27,6 +28,7 @@ struct Point {
   Variables values;
   at::Tensor flags;
   at::Tensor offsets;
+  at::Tensor exponents;  // of an unbounded recurrence's input
   at::TensorList results;
 };
 
@@ -47,11 +49,12 @@ struct Linearisation {
   double correction;
   double order;
   Options options;
+  at::ScalarType dtype;  // of the input
   std::optional<at::ScalarType> cast;
 };
 
 // Gradients come from those of the results, any but not all of which may be undefined. They may be
-// broadcast and of another dtype, which autograd mends. Tangents are for the differentiable
+// broadcast and of another dtype, which the caller mends. Tangents are for the differentiable
 // results.
 Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
                          Wanted wanted);
@@ -62,6 +65,8 @@ Tensors reduction_tangents(const Linearisation& call, const Point& point,
                            const Variables& tangents);
 
 // What those share.
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 using Keywords = std::unordered_map<std::string, c10::IValue>;
 
@@ -74,6 +79,10 @@ at::Tensor no_derivative(const Linearisation& call);
 
 // Whether nothing will differentiate or batch what is computed from these.
 bool are_final(at::TensorList tensors);
+// Whether they are also untraced, and so have memory of their own.
+bool are_plain(at::TensorList tensors);
+// Whether they are also on the host, where their values can be read with no wait.
+bool are_readable(at::TensorList tensors);
 
 // 16-bit floats are differentiated in float32, and rounded once.
 at::Tensor widened(const at::Tensor& x);
@@ -82,10 +91,10 @@ at::Tensor conjugate(const at::Tensor& x);
 at::Tensor weighted(const at::Tensor& x, const at::Tensor& weight);
 // An undefined term is 0.
 at::Tensor plus(const at::Tensor& a, const at::Tensor& b);
-// A total of -inf as 0, so that its terms have a share of 0 and not NaN.
-at::Tensor log_divisor(const at::Tensor& total);
-// exp(x - total)
-at::Tensor share(const at::Tensor& x, const at::Tensor& total);
+// A slope of zero passes on no NaN: `x` with a 0 for each NaN where one of its factors is 0.
+at::Tensor stopped_by_zeros(const at::Tensor& x, at::TensorList factors);
+// a b, stopped by zeros.
+at::Tensor slope_times(const at::Tensor& a, const at::Tensor& b);
 // The row-major position of each element within the folded dims, in a shape that broadcasts.
 at::Tensor positions(const Linearisation& call, at::Device device);
 

@@ -18,6 +18,7 @@ constexpr const char* kTypedScan = "Tensor self, int? dim=None, *, ScalarType? d
 constexpr const char* kValuesScan = "Tensor self, int? dim=None, *, bool indices";
 constexpr const char* kGatedScan = "Tensor a, Tensor b, int? dim=None";
 constexpr const char* kWeightedScan = "Tensor a, Tensor b, Tensor weight, int dim";
+constexpr const char* kScaledScan = "Tensor a, Tensor b, int dim, Tensor? weight=None";
 constexpr const char* kDims = "Tensor self, int[1]? dim=None, bool keepdim=False";
 constexpr const char* kGivenDims = "Tensor self, int[1] dim, bool keepdim=False";
 constexpr const char* kTypedDims =
@@ -61,6 +62,13 @@ std::span<const Operator> operators() {
        .swaps = {}, .of_nothing = 0, .takes_complex = true},
       {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kWeightedScan,
        .swaps = {}, .overload = "weighted", .returns = Returns::kBoth, .of_nothing = 0,
+       .takes_complex = true},
+      // The same two with exponents apart. See monoids/unbounded.h.
+      {.name = "_unbounded_recurrence", .fold = Fold::kUnboundedRecurrence, .typing = kGated,
+       .arguments = kScaledScan, .swaps = {}, .returns = Returns::kBoth, .of_nothing = 0,
+       .takes_complex = true},
+      {.name = "_unbounded_adjoint", .fold = Fold::kUnboundedAdjoint, .typing = kGated,
+       .arguments = kScaledScan, .swaps = {}, .returns = Returns::kBoth, .of_nothing = 0,
        .takes_complex = true},
 
       {.name = "sum", .fold = Fold::kTotal, .typing = kPromoted, .arguments = kTypedDims,

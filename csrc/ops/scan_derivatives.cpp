@@ -1,9 +1,11 @@
 // The derivatives of scans. Most have a linear recurrence for a Jacobian. An extreme's selects.
 #include <ATen/Functions.h>
+#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 
-#include "ops/derivatives.h"
 #include "ops/devices.h"
+#include "ops/doubts.h"
+#include "ops/split.h"
 
 namespace lanefold::ops {
 namespace {
@@ -21,6 +23,7 @@ class Travel {
         dim_(flattens_ ? 0 : call.dims[0]),
         reverse_(call.options.reverse),
         lags_(call.options.exclusive || call.options.include_initial),
+        has_state_(call.options.return_state || call.options.include_initial),
         reset_(flat(point.flags)) {}
 
   // The gradients of the results and of the state, which may be undefined.
@@ -31,6 +34,13 @@ class Travel {
     if (!call_.options.include_initial) return {flat(g), of_state};
     return {reverse_ ? g.slice(dim_, 1) : g.slice(dim_, 0, -1),
             plus(of_state, g.select(dim_, reverse_ ? 0 : -1))};
+  }
+
+  // The opposite, for tangents. `shown` has one for each element.
+  Tensors with_state(const Tensor& shown, const Tensor& state) const {
+    if (!call_.options.include_initial) return {unflat(shown), state};
+    const Tensor last = state.unsqueeze(dim_);
+    return {at::cat({reverse_ ? last : shown, reverse_ ? shown : last}, dim_), state};
   }
 
   Tensor flat(const Tensor& x) const {
@@ -63,70 +73,17 @@ class Travel {
   int64_t dim_;
   bool reverse_;
   bool lags_;  // whether a result leaves out its own element
+  bool has_state_;
   Tensor reset_;
 };
 
-// dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. Each operator gives only those two, and both
-// directions follow.
-class Scan : Travel {
- public:
-  Scan(const Linearisation& call, const Point& point) : Travel(call, point) {
-    if (call.is_linear()) return;
-    if (call.fold == Fold::kRecurrence) {
-      gain_ = flat_gain(point.values.gain);
-      return;
-    }
-    const Tensor x = elements();
-    if (call.fold == Fold::kCumprod) {
-      gain_ = x;
-      weight_ = before();
-    } else if (call.fold == Fold::kLogcumsumexp) {
-      const bool at_hand = !lags_ && point.results[0].scalar_type() == x.scalar_type();
-      const Tensor after = at_hand ? flat(point.results[0]) : again({x}, false)[0];
-      gain_ = share(before(), after);
-      weight_ = share(x, after);
-    } else {
-      no_derivative(call);
-    }
-  }
+// What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. The gradient
+// of what comes before an element is then the same recurrence from the other end, its adjoint.
+class LinearTravel : protected Travel {
+ protected:
+  using Travel::Travel;
 
-  Variables gradients(at::TensorList gradients, Wanted wanted) const {
-    auto [g, of_state] = sort(gradients);
-    if (weight_.defined()) g = widened(g);
-
-    const bool has_ends =
-        point_.offsets.defined() && (of_state.defined() || point_.values.initial.defined());
-    const bool fuses = gain_.defined() && !lags_ && !has_ends &&
-                       are_final({g, of_state, gain_, reset_, point_.offsets, point_.results[0]});
-    Variables result = fuses ? fused(g, of_state, wanted) : composed(g, of_state, wanted);
-    result.input = unflat(weighted(result.input, conjugate(weight_)));
-    result.gain = unflat(result.gain);
-    return result;
-  }
-
-  Tensors tangents(const Variables& tangents) const {
-    const Tensor& result = point_.results[0];
-    Tensor push = flat(tangents.input);
-    if (push.defined()) push = weighted(widened(call_.cast ? push.to(*call_.cast) : push), weight_);
-    if (tangents.gain.defined()) push = plus(push, flat_gain(tangents.gain) * before());
-    push = push.defined() ? push.to(widened(result).scalar_type())
-                          : flat(widened(result).new_zeros_symint(call_.sizes));
-    Tensors changes = carry(gain_, push, tangents.initial, reset_, call_.options);
-    if (flattens_) changes[0] = unflat(changes[0]);
-    return changes;
-  }
-
- private:
-  Tensor flat_gain(const Tensor& x) const { return x.dim() == 0 ? x : flat(x); }
-  // What each element is combined with.
-  Tensor before() const {
-    return (call_.fold == Fold::kRecurrence ? again({gain_, elements()}, true)
-                                            : again({elements()}, true))[0];
-  }
-
-  // A recurrence, or with no gain a sum.
-  Tensors carry(const Tensor& gain, const Tensor& x, const Tensor& initial, const Tensor& reset,
-                Options options) const {
+  Keywords keywords(const Tensor& initial, const Tensor& reset, Options options) const {
     Keywords keywords{{"dim", dim_},
                       {"initial", initial},
                       {"reset", reset},
@@ -135,51 +92,20 @@ class Scan : Travel {
                       {"exclusive", options.exclusive},
                       {"include_initial", options.include_initial}};
     if (options.return_state) keywords["return_state"] = true;
-    const char* const overload = options.return_state ? "state" : "";
-    return gain.defined() ? call_op("linear_recurrence", overload, {gain, x}, keywords)
-                          : call_op("cumsum", overload, {x}, keywords);
+    return keywords;
   }
 
-  // The reset mask with all the dims of `like`, and its full length.
-  Tensor full_reset(const Tensor& like) const {
-    Tensor reset = reset_;
-    while (reset.dim() < like.dim()) reset = reset.unsqueeze(0);
-    c10::SymDimVector shape(reset.sym_sizes());
-    shape[dim_] = like.sym_size(dim_);
-    return reset.expand_symint(shape);
+  // The tangent of the elements, in the dtype that they are folded in.
+  Tensor step(const Variables& tangents) const {
+    const Tensor& result = point_.results[0];
+    const at::ScalarType dtype = at::toOpMathType(result.scalar_type());
+    return flat(tangents.input.defined() ? tangents.input.to(dtype)
+                                         : result.new_zeros_symint(call_.sizes, dtype));
   }
 
-  // The first position, in the direction of travel, as a dim of one element or none.
-  Tensor opening(const Tensor& x) const {
-    return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
-  }
-
-  // The gradient of what comes before an element is a scan from the other end. Its segments begin
-  // one place past where the call's do.
-  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
-    Tensor reset;
-    if (reset_.defined()) {
-      const Tensor mask = full_reset(g);
-      const Tensor none = at::zeros_like(opening(mask));
-      reset = reverse_ ? at::cat({none, mask.slice(dim_, 0, -1)}, dim_)
-                       : at::cat({mask.slice(dim_, 1), none}, dim_);
-    }
-    const Tensor gain = conjugate(gain_);
-    const Options backwards{
-        .reverse = !reverse_, .exclusive = lags_ || gain.defined(), .return_state = wanted.initial};
-    const Tensors scanned = carry(gain, lags_ ? g : weighted(g, gain), of_state, reset, backwards);
-
-    Variables result{gain.defined() && !lags_ ? scanned[0] + g : scanned[0], {}, {}};
-    if (wanted.gain) result.gain = result.input * before().conj();
-    if (wanted.initial) {
-      result.initial = scanned[1];
-      if (reset.defined())
-        result.initial = at::where(opening(full_reset(g)).any(dim_), 0, result.initial);
-    }
-    return result;
-  }
-
-  Tensor heads_of_segments(const Tensor& like) const {
+  // Where a segment begins, or undefined if there is only one.
+  Tensor heads(const Tensor& like) const {
+    if (!point_.offsets.defined()) return reset_;
     const Tensor borders =
         at::zeros_symint({like.sym_size(dim_) + 1}, like.options().dtype(at::kBool))
             .index_fill(0, point_.offsets.to(at::kLong), true);
@@ -188,32 +114,314 @@ class Scan : Travel {
     return heads;
   }
 
-  // The same in one pass, which itself has no derivative.
-  Variables fused(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
-    torch::jit::Stack arguments{gain_, g};
-    if (wanted.gain) arguments.emplace_back(flat(point_.results[0]));
-    Keywords keywords{{"dim", dim_},
-                      {"initial", of_state},
-                      {"reverse", !reverse_},
-                      {"reset", point_.offsets.defined() ? heads_of_segments(g) : reset_}};
+  // A mask with all the dims of `like`, and its full length.
+  Tensor full(Tensor mask, const Tensor& like) const {
+    while (mask.dim() < like.dim()) mask = mask.unsqueeze(0);
+    c10::SymDimVector shape(mask.sym_sizes());
+    shape[dim_] = like.sym_size(dim_);
+    return mask.expand_symint(shape);
+  }
+
+  // The first position, in the direction of travel, as a dim of one element or none.
+  Tensor opening(const Tensor& x) const {
+    return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
+  }
+
+  // What x has at the next position. The last gets 0.
+  Tensor following(const Tensor& x) const {
+    const Tensor none = at::zeros_like(opening(x));
+    return reverse_ ? at::cat({none, x.slice(dim_, 0, -1)}, dim_)
+                    : at::cat({x.slice(dim_, 1), none}, dim_);
+  }
+
+  // The adjoint as an ordinary scan. Its segments begin one place past where the call's do.
+  Keywords backwards(const Tensor& g, const Tensor& of_state, bool exclusive, Wanted wanted) const {
+    return keywords(of_state, reset_.defined() ? following(full(reset_, g)) : Tensor(),
+                    {.reverse = !reverse_, .exclusive = exclusive, .return_state = wanted.initial});
+  }
+
+  // A reset at the first position discards the initial value.
+  Tensor unless_reset(const Tensor& of_initial, const Tensor& g) const {
+    if (!reset_.defined()) return of_initial;
+    return at::where(opening(full(reset_, g)).any(dim_), 0, of_initial);
+  }
+
+  // The adjoint has kernels of its own, which have no derivative, and no ends for segments.
+  bool fuses(at::TensorList tensors, const Tensor& of_state) const {
+    const bool has_ends =
+        point_.offsets.defined() && (of_state.defined() || point_.values.initial.defined());
+    return !has_ends && are_final(tensors) &&
+           are_final({of_state, reset_, point_.offsets, point_.results[0]});
+  }
+
+  // For an inclusive scan. Given its results h, this finds the gradient of each gain but the first.
+  Variables adjoint(const Tensor& gain, const Tensor& g, const Tensor& of_state, const Tensor& h,
+                    Wanted wanted) const {
+    torch::jit::Stack arguments{gain, g};
+    if (h.defined()) arguments.emplace_back(h);
+    Keywords keywords{
+        {"dim", dim_}, {"initial", of_state}, {"reverse", !reverse_}, {"reset", heads(g)}};
     if (wanted.initial) keywords["return_state"] = true;
     const char* const overloads[2][2] = {{"", "state"}, {"weighted", "weighted_state"}};
     const Tensors scanned =
-        call_op("_adjoint", overloads[wanted.gain][wanted.initial], std::move(arguments), keywords);
+        call_op("_adjoint", overloads[h.defined()][wanted.initial], std::move(arguments), keywords);
+    return {scanned[0], h.defined() ? scanned[1] : Tensor(),
+            wanted.initial ? scanned.back() : Tensor()};
+  }
+};
 
-    const Variables result{scanned[0], wanted.gain ? scanned[1] : Tensor(),
-                           wanted.initial ? scanned.back() : Tensor()};
-    // The first gain multiplied the initial value, which is not among the results.
-    if (const Tensor& initial = point_.values.initial; wanted.gain && initial.defined()) {
-      const Tensor first = opening(result.input).movedim(dim_, 0) * initial.conj();
-      const Tensor unreset = reset_.defined() ? opening(full_reset(g)).logical_not() : Tensor();
-      opening(result.gain).copy_(weighted(first.movedim(0, dim_), unreset));
+// Sums and log-sums, whose gains are 1 at most.
+//
+// A log-sum is r + log(total), where the total is a recurrence of the weights exp(x - r), and r is
+// any constant. The running maximum, rounded down, makes x - r exact and nearly every gain 1. The
+// results would not do, as their rounding is as coarse as they are large.
+class RunningSum : LinearTravel {
+ public:
+  RunningSum(const Linearisation& call, const Point& point) : LinearTravel(call, point) {
+    if (call.is_linear()) return;
+    if (call.fold != Fold::kLogcumsumexp) no_derivative(call);
+    const Tensor x = elements();
+    Tensor first;
+    if (const Tensor& initial = point.values.initial; initial.defined()) {
+      first = reference(initial.to(x.scalar_type()));
+      // It may have more digits than x. Past this, those lost in `first` are beyond all weights.
+      constexpr double kFarthest = 40;
+      const Tensor gap = initial - first;
+      const Tensor counts = gap != -kInfinity;
+      initial_weight_ = {weighted(gap.clamp(-kFarthest, kFarthest).exp(), counts), counts};
     }
+    const Tensor references = reference(x);
+    const auto largest = [&](bool exclusive) {
+      Keywords given = keywords(first, reset_, {.reverse = reverse_, .exclusive = exclusive});
+      given["indices"] = false;
+      return call_op("cummax", "values", {references}, given)[0];
+    };
+    const Tensor after = largest(false);
+    gain_ = largest(true).sub_(after).exp_();
+    weight_ = {(x - after).clamp_max(2).exp_(), x != -kInfinity};  // only an infinity is clamped
+    totals_ = carry(weight_.value, keywords(initial_weight_.value, reset_, call.options));
+    totals_[0] = unflat(totals_[0]);
+    for (Tensor& total : totals_) total = total.masked_fill(total == 0, 1);
+  }
+
+  Variables gradients(at::TensorList gradients, Wanted wanted) const {
+    auto [g, of_state] = sort(over_totals(Tensors(gradients.begin(), gradients.end())));
+    // The gradient of a wider input may not fit the dtype that it was cast to.
+    if (call_.cast) g = g.to(at::promoteTypes(g.scalar_type(), call_.dtype));
+
+    Variables result;
+    if (gain_.defined() && !lags_ && fuses({g, gain_}, of_state)) {
+      result = adjoint(gain_, g, of_state, {}, wanted);
+    } else {
+      const bool adds_own = gain_.defined() && !lags_;
+      const Tensors scanned =
+          carry(adds_own ? g * gain_ : g, backwards(g, of_state, lags_ || adds_own, wanted));
+      result.input = adds_own ? scanned[0] + g : scanned[0];
+      if (wanted.initial) result.initial = unless_reset(scanned[1], g);
+    }
+    return {unflat(weigh(result.input, weight_)), {}, weigh(result.initial, initial_weight_)};
+  }
+
+  Tensors tangents(const Variables& tangents) const {
+    Tensors changes =
+        carry(weigh(step(tangents), weight_),
+              keywords(weigh(tangents.initial, initial_weight_), reset_, call_.options));
+    changes[0] = unflat(changes[0]);
+    return over_totals(changes);
+  }
+
+ private:
+  // Infinity and NaN get a finite one, so that they spoil no gain.
+  static Tensor reference(const Tensor& x) {
+    const double largest = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::max()
+                                                          : std::numeric_limits<float>::max();
+    return x.detach().nan_to_num(-largest).floor_();
+  }
+
+  // A weight that has only underflowed is no slope of zero, so it is a term of -inf that stops a
+  // NaN.
+  struct Weight {
+    Tensor value;
+    Tensor counts;
+  };
+  static Tensor weigh(const Tensor& x, const Weight& weight) {
+    if (!x.defined() || !weight.value.defined()) return x;
+    return stopped_by_zeros(x * weight.value, {x, weight.counts});
+  }
+
+  Tensors carry(const Tensor& x, const Keywords& keywords) const {
+    const char* const overload = keywords.contains("return_state") ? "state" : "";
+    return gain_.defined() ? call_op("linear_recurrence", overload, {gain_, x}, keywords)
+                           : call_op("cumsum", overload, {x}, keywords);
+  }
+
+  // The slope of the log, applied to each result's gradient or tangent.
+  Tensors over_totals(Tensors changes) const {
+    for (size_t k = 0; k < totals_.size(); ++k) {
+      if (changes[k].defined()) changes[k] = stopped_by_zeros(changes[k] / totals_[k], changes[k]);
+    }
+    return changes;
+  }
+
+  // A sum has none of these.
+  Tensor gain_;
+  Weight weight_;
+  Weight initial_weight_;
+  Tensors totals_;
+};
+
+// Recurrences and products: h[t] = gain[t] h[t - 1] + bias[t]. The gradient of a gain is the
+// adjoint times the h before it, and either may leave the range where that product does not.
+class RunningProduct : LinearTravel {
+ public:
+  RunningProduct(const Linearisation& call, const Point& point)
+      : LinearTravel(call, point),
+        multiplies_(call.fold == Fold::kCumprod),
+        dtype_(at::toOpMathType(point.results[0].scalar_type())),
+        gain_(multiplies_ ? elements() : flat_gain(point.values.gain)),
+        initial_(point.values.initial) {
+    if (multiplies_ && !initial_.defined()) initial_ = at::ones({}, gain_.options());
+    if (call.fold == Fold::kUnboundedRecurrence) {
+      shown_exponents_ = at::real(point.results[1].detach());
+      if (point.exponents.defined()) bias_exponents_ = at::real(point.exponents);
+    }
+  }
+
+  Variables gradients(at::TensorList gradients, Wanted wanted) const {
+    auto [g, of_state] = sort(gradients);
+    g = g.to(dtype_);
+    if (multiplies_) wanted = {.input = false, .gain = wanted.input, .initial = wanted.initial};
+    const Variables result = !shown_exponents_.defined() && fuses({g, gain_}, of_state)
+                                 ? fused(g, of_state, wanted)
+                                 : composed(g, of_state, wanted);
+    if (multiplies_) return {unflat(result.gain), {}, result.initial};
+    return {unflat(result.input), unflat(result.gain), result.initial};
+  }
+
+  Tensors tangents(const Variables& tangents) const {
+    Split push = split(step(tangents), bias_exponents_);
+    if (multiplies_) push = push * before();
+    if (tangents.gain.defined())
+      push = push + split(flat_gain(tangents.gain).to(dtype_)) * before();
+    const Options options{.reverse = reverse_, .exclusive = lags_, .return_state = has_state_};
+    const auto [change, state] =
+        unbounded_recurrence(gain_, push, keywords(tangents.initial, reset_, options));
+    if (!shown_exponents_.defined()) return with_state(rounded(change), state);
+    return {rounded({change.fraction, change.exponent - shown_exponents_}),
+            at::zeros_like(point_.results[1]), state};
+  }
+
+ private:
+  Tensor flat_gain(const Tensor& x) const { return x.dim() == 0 ? x : flat(x); }
+
+  // The h that each gain multiplies. A product starts afresh from 1.
+  Split before() const {
+    const Keywords given = keywords(initial_, reset_, {.reverse = reverse_, .exclusive = true});
+    if (!multiplies_)
+      return unbounded_recurrence(gain_, {elements().to(dtype_), bias_exponents_}, given).results;
+    const Tensor bias = reset_.defined() ? weighted(gain_, reset_) : at::zeros_like(gain_);
+    Split h = unbounded_recurrence(gain_, {bias, {}}, given).results;
+    if (reset_.defined()) h.fraction = at::where(reset_, 1, h.fraction);
+    return h;
+  }
+
+  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const Split own = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
+    const Tensor gain = gain_.to(dtype_).conj();
+    const auto [later, state] = unbounded_recurrence(gain, lags_ ? own : own * split(gain),
+                                                     backwards(g, of_state, true, wanted));
+    const Split of_h = lags_ ? later : later + own;
+    return {
+        wanted.input ? rounded({of_h.fraction, plus(of_h.exponent, bias_exponents_)}) : Tensor(),
+        wanted.gain ? rounded(of_h * before().conj()) : Tensor(),
+        wanted.initial ? unless_reset(state, g) : Tensor()};
+  }
+
+  Variables fused(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    if (!lags_) return inclusive(g, of_state, {}, wanted);
+    // Each result is the inclusive one of the position before, or the initial value.
+    const Tensor heads = this->heads(g);
+    const Tensor shows =
+        heads.defined() ? heads.logical_not() : at::ones({}, g.options().dtype(at::kBool));
+    Variables result = inclusive(following(heads.defined() ? weighted(g, shows) : g), of_state,
+                                 following(full(shows, g)), wanted);
+    if (wanted.initial) result.initial = result.initial + unless_reset(opening(g).sum(dim_), g);
     return result;
   }
 
-  Tensor gain_;    // 1 if undefined
-  Tensor weight_;  // likewise
+  // `shown` is false where an h reaches no result but the state. Plain arithmetic is right for a
+  // line whose h and adjoint are normal numbers throughout.
+  Variables inclusive(const Tensor& g, const Tensor& of_state, const Tensor& shown,
+                      Wanted wanted) const {
+    if (!are_readable({g, gain_, point_.results[0]}) || g.numel() == 0)
+      return careful(g, of_state, wanted);
+    const Tensor h = wanted.gain ? unrounded_results() : Tensor();
+    Tensor doubtful = h.defined() ? leaves_range(h, {}) : Tensor();
+    if (doubtful.defined() && doubtful.all().item<bool>()) return careful(g, of_state, wanted);
+    const Variables quick = this->quick(g, of_state, h, wanted);
+    doubtful = plus(doubtful, leaves_range(quick.input, shown));
+    if (!doubtful.defined()) return quick;
+    const Variables sure = careful(g, of_state, wanted);
+    const auto pick = [](const Tensor& mask, Tensor first, const Tensor& second) {
+      return first.defined() ? at::where_out(first, mask, first, second) : first;
+    };
+    return {pick(doubtful, sure.input, quick.input), pick(doubtful, sure.gain, quick.gain),
+            pick(doubtful.squeeze(dim_), sure.initial, quick.initial)};
+  }
+
+  Tensor unrounded_results() const {
+    if (!lags_ && point_.results[0].scalar_type() == dtype_) return flat(point_.results[0]);
+    return (multiplies_ ? again({gain_}, false) : again({gain_, elements()}, false))[0];
+  }
+
+  // The lines that have other than normal numbers, or undefined if there are none.
+  Tensor leaves_range(const Tensor& x, const Tensor& where) const {
+    const auto extreme = [&](double order) {
+      return call_op("vector_norm", "", {x, order, at::IntArrayRef(dim_), true},
+                     {{"where", where}})[0];
+    };
+    return doubts(extreme(-kInfinity), extreme(kInfinity), []<class T>(T least, T greatest) {
+      return least >= std::numeric_limits<T>::min() && std::isfinite(greatest);
+    });
+  }
+
+  Variables quick(const Tensor& g, const Tensor& of_state, const Tensor& h, Wanted wanted) const {
+    Variables result = adjoint(gain_, g, of_state, h, wanted);
+    if (!wanted.gain) return result;
+    // The first gain multiplied the initial value, which may be a state with a wider range.
+    if (initial_.defined()) {
+      const Tensor of_first = opening(result.input).to(at::promoteTypes(dtype_, at::kDouble));
+      const Tensor first = (of_first.movedim(dim_, 0) * initial_.conj()).movedim(0, dim_);
+      const Tensor unreset = reset_.defined() ? opening(full(reset_, g)).logical_not() : Tensor();
+      opening(result.gain).copy_(weighted(first, unreset));
+    }
+    if (const Tensor heads = multiplies_ ? this->heads(g) : Tensor(); heads.defined())
+      at::where_out(result.gain, heads, result.input, result.gain);
+    return result;
+  }
+
+  Variables careful(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const Split h = wanted.gain ? before() : Split();
+    const Tensor heads = this->heads(g);
+    Keywords given{
+        {"dim", dim_}, {"initial", of_state}, {"reverse", !reverse_}, {"exclusive", true}};
+    if (wanted.gain) given["weight"] = h.exponent.to(dtype_);
+    if (wanted.initial) given["return_state"] = true;
+    const Tensors scanned =
+        call_op("_unbounded_adjoint", wanted.initial ? "state" : "",
+                {heads.defined() ? at::where(heads, 0, gain_) : gain_, g}, given);
+    return {wanted.input ? scanned[0] : Tensor(),
+            wanted.gain ? slope_times(scanned[1], h.fraction.conj()) : Tensor(),
+            wanted.initial ? scanned[2] : Tensor()};
+  }
+
+  bool multiplies_;  // whether the elements are the gains, and there is no bias
+  at::ScalarType dtype_;
+  Tensor gain_;
+  Tensor initial_;
+  // An unbounded recurrence takes and gives fractions, which have these exponents.
+  Tensor bias_exponents_;
+  Tensor shown_exponents_;
 };
 
 // Each result is a copy of one source: an element, the initial value of its segment, or nothing.
@@ -223,8 +431,7 @@ class RunningExtreme : Travel {
   RunningExtreme(const Linearisation& call, const Point& point)
       : Travel(call, point),
         length_(flat(point.values.input).sym_size(dim_)),
-        segments_(point.offsets.defined() ? point.offsets.sym_size(0) - 1 : c10::SymInt(1)),
-        has_state_(call.options.return_state || call.options.include_initial) {}
+        segments_(point.offsets.defined() ? point.offsets.sym_size(0) - 1 : c10::SymInt(1)) {}
 
   Variables gradients(at::TensorList gradients, Wanted wanted) const {
     auto [g, of_state] = sort(gradients);
@@ -257,12 +464,8 @@ class RunningExtreme : Travel {
     const Tensor all = at::cat(
         {tangents.input.defined() ? flat(tangents.input) : zeros(x, length_), seeds, zeros(x, 1)},
         dim_);
-    Tensor shown = all.gather(dim_, sources(lags_));
-    if (!has_state_) return {unflat(shown)};
-    const Tensor state = all.gather(dim_, sources_of_states());
-    if (call_.options.include_initial)
-      shown = at::cat({reverse_ ? state : shown, reverse_ ? shown : state}, dim_);
-    return {unflat(shown), as_end(state)};
+    return with_state(all.gather(dim_, sources(lags_)),
+                      has_state_ ? as_end(all.gather(dim_, sources_of_states())) : Tensor());
   }
 
  private:
@@ -321,8 +524,11 @@ class RunningExtreme : Travel {
 
   c10::SymInt length_;
   c10::SymInt segments_;
-  bool has_state_;
 };
+
+bool has_gains(const Linearisation& call) {
+  return call.op.typing == Typing::kGated || call.fold == Fold::kCumprod;
+}
 
 }  // namespace
 
@@ -330,12 +536,14 @@ Variables scan_gradients(const Linearisation& call, const Point& point, at::Tens
                          Wanted wanted) {
   if (call.op.typing == Typing::kInputs)
     return RunningExtreme(call, point).gradients(gradients, wanted);
-  return Scan(call, point).gradients(gradients, wanted);
+  if (has_gains(call)) return RunningProduct(call, point).gradients(gradients, wanted);
+  return RunningSum(call, point).gradients(gradients, wanted);
 }
 
 Tensors scan_tangents(const Linearisation& call, const Point& point, const Variables& tangents) {
   if (call.op.typing == Typing::kInputs) return RunningExtreme(call, point).tangents(tangents);
-  return Scan(call, point).tangents(tangents);
+  if (has_gains(call)) return RunningProduct(call, point).tangents(tangents);
+  return RunningSum(call, point).tangents(tangents);
 }
 
 }  // namespace lanefold::ops

@@ -212,7 +212,7 @@ class Tiler {
   void choose_residents() {
     const int words = monoid_.state_bytes / 4;
     const bool scans = spec_.kernel == Kernel::kScan;
-    const bool light = monoid_.value_bytes == 4 && !(monoid_.laws & kAdjoint) && !spec_.masked;
+    const bool light = monoid_.value_bytes == 4 && !(monoid_.laws & kWeighted) && !spec_.masked;
     int sixths = words > 8 || (words > 4 && !light) ? 2 : words > (light ? 6 : 2) ? 3 : 4;
     if (words > 16) sixths = 1;  // of a user's monoid
     if (scans && words <= 2 && !spec_.segmented)

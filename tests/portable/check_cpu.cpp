@@ -241,7 +241,8 @@ int check_all() {
     for (const auto& [dtype, dtype_name] : {LF_DTYPES(LF_DTYPE)}) {
       // Pairs, adjoints and the orders that need a parameter are left to the suite.
       if (!plan::accepts(takes, dtype) || plan::part_of(dtype) != dtype || fold == Fold::kNormP ||
-          fold == Fold::kAdjoint)
+          fold == Fold::kAdjoint || fold == Fold::kUnboundedRecurrence ||
+          fold == Fold::kUnboundedAdjoint)
         continue;
       for (const Shape shape : {Shape{1, 35001, 1},
                                 {37, 2, 1},

@@ -83,7 +83,7 @@ def _rule(op: Any, info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("lanefold", "FRAGMENT")
-    for name in ops._public_names():
+    for name in [*ops._public_names(), "_unbounded_recurrence"]:
         packet = getattr(ops, name)
         for overload in packet.overloads():
             # Those that take numbers become the others.

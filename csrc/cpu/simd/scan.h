@@ -71,7 +71,7 @@ struct Scan {
     void prefetch_all(i64 offset, i64 ahead) const {
       input.template prefetch<1>(offset, ahead);
       if constexpr ((M::kLaws & kGated) != 0) prefetch<1>(gain.data + offset, ahead);
-      if constexpr ((M::kLaws & kAdjoint) != 0) prefetch<1>(weight.data + offset, ahead);
+      if constexpr ((M::kLaws & kWeighted) != 0) prefetch<1>(weight.data + offset, ahead);
       if constexpr ((M::kLaws & kSegmented) != 0)
         prefetch<1>(head.data + offset, ahead / i64{sizeof(T)});
     }
@@ -84,7 +84,7 @@ struct Scan {
       item.position = position;
       if constexpr ((M::kLaws & kGated) != 0)
         item.gain = arrange(gain.template load<V>(offset, lanes));
-      if constexpr ((M::kLaws & kAdjoint) != 0)
+      if constexpr ((M::kLaws & kWeighted) != 0)
         item.weight = arrange(weight.template load<V>(offset, lanes));
       if constexpr ((M::kLaws & kSegmented) != 0)
         item.head = arrange(head.template load<I>(offset, lanes));
@@ -101,7 +101,7 @@ struct Scan {
         if (options.reverse) [[unlikely]]
           position = mirrored(position, options.length);
         output.store_second(offset, arrange(position), lanes);
-      } else if constexpr ((M::kLaws & kAdjoint) != 0) {
+      } else if constexpr ((M::kLaws & kWeighted) != 0) {
         if (options.writes_second) output.store_second(offset, arrange(results.second), lanes);
       }
     }

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,9 @@ from lanefold._calls import as_tensor
 from lanefold._library import ops
 from lanefold._sharding.exchange import Ranks, describe, gather_for_reduction
 from lanefold._sharding.states import (
+    Split,
     accumulator,
+    broadcast,
     cast,
     counted,
     needs_gradient,
@@ -44,17 +45,18 @@ class _Shard:
     def fold(self, op: Any, x: Tensor, *args: Any, **keywords: Any) -> Any:
         return op(x, *args, dim=self.dims, **self.selection, **keywords)
 
+    def spread(self, y: Tensor) -> Tensor:
+        """A value for each line, in a shape that broadcasts to the shard."""
+        return y[tuple(None if d in self.dims else slice(None) for d in range(self.x.dim()))]
+
+    def kept(self) -> Tensor:
+        kept: Tensor = self.selection.get("where", self.x.new_ones((), dtype=torch.bool))
+        return kept & (self.x == self.x) if self.selection.get("ignore_nan") else kept
+
     def count(self) -> Tensor:
         if not self.selects:
             return counted(math.prod(self.x.shape[d] for d in self.dims), self.x)
-        kept = (
-            self.x == self.x
-            if self.selection.get("ignore_nan")
-            else self.x.new_ones((), dtype=torch.bool)
-        )
-        count: Tensor = ops.sum(
-            kept.expand(self.x.shape), self.dims, where=self.selection.get("where")
-        )
+        count: Tensor = ops.sum(self.kept().expand(self.x.shape), self.dims)
         return count
 
     def after_initial(self, stacked: Tensor, first: Tensor | None = None) -> Tensor:
@@ -62,7 +64,7 @@ class _Shard:
         if self.initial is None:
             return stacked
         first = self.initial if first is None else first
-        return torch.cat([first.to(stacked).expand(1, *stacked.shape[1:]), stacked])
+        return torch.cat([broadcast(first.to(stacked), (1, *stacked.shape[1:])), stacked])
 
 
 def _by_rank(values: Tensor, like: Tensor) -> Tensor:
@@ -72,13 +74,58 @@ def _by_rank(values: Tensor, like: Tensor) -> Tensor:
 def _sum(s: _Shard) -> Plan:
     x, dtype = cast(s.name, s.x, s.own.get("dtype"))
     total = s.fold(ops.nansum if s.name == "nansum" else ops.sum, x, dtype=accumulator(dtype))
-    if s.name == "mean":
-        return [total, s.count()], lambda totals, counts: [
-            (ops.sum(totals, 0) / ops.sum(counts, 0)).to(dtype)
-        ]
     return [total], lambda totals: [
         ops.sum(totals, 0, initial=s.initial, dtype=totals.dtype).to(dtype)
     ]
+
+
+def _mean(s: _Shard) -> Plan:
+    """Totals keep every digit. Where one overflows, the shards' own means take their place."""
+    dtype = ops.mean(s.x.new_empty(0), dtype=s.own.get("dtype")).dtype
+    wide = accumulator(torch.promote_types(s.x.dtype, dtype))
+    total, count = s.fold(ops.sum, s.x, dtype=wide), s.count()
+    mean = total.detach() / count
+    if not (total.is_cpu and total.isfinite().all()):
+        x = s.x.detach().to(wide) if wide.is_complex else s.x.detach()
+        parts = [
+            s.fold(ops._std_mean, part, keepdim=False, correction=0, dtype=wide.to_real())[1]
+            for part in ((x.real, x.imag) if wide.is_complex else (x,))
+        ]
+        mean = mean.where(mean.isfinite(), torch.complex(*parts) if wide.is_complex else parts[0])
+
+    def merge(totals: Tensor, means: Tensor, counts: Tensor) -> Sequence[Tensor]:
+        counts = _by_rank(counts, totals).to(widest(totals).to_real())
+        count = ops.sum(counts, 0)
+        plain = ops.sum(totals.detach(), 0, dtype=widest(totals)) / count
+        weighted = ops.sum(means * (counts / count), 0, where=counts != 0)
+        result = plain.where(plain.isfinite() | (count == 0), weighted)
+        return [
+            with_slopes(result, (totals, (1 / count.clamp_min(1)).expand(totals.shape))).to(dtype)
+        ]
+
+    return [total, mean, count], merge
+
+
+def _product_of_others(s: _Shard, x: Tensor) -> Split:
+    """For each element, that of the rest of its line in this shard, or 0 if it is left out."""
+    kept, last = s.kept(), list(range(-len(s.dims), 0))
+    moved = x.detach().where(kept, 1).movedim(s.dims, last)
+    lines = moved.flatten(last[0])
+
+    def side(reverse: bool) -> Split:
+        parts = ops._unbounded_recurrence(
+            lines,
+            torch.zeros_like(lines),
+            -1,
+            None,
+            x.new_ones(()),
+            reverse=reverse,
+            exclusive=True,
+        )
+        fraction, exponent = (part.view(moved.shape).movedim(last, s.dims) for part in parts)
+        return Split(fraction.where(kept, 0), exponent.real)
+
+    return side(False).times(side(True))
 
 
 def _product(s: _Shard) -> Plan:
@@ -88,25 +135,36 @@ def _product(s: _Shard) -> Plan:
             ops.prod(parts, 0, initial=s.initial, dtype=dtype)
         ]
 
-    def merge(fractions: Tensor, exponents: Tensor) -> Sequence[Tensor]:
-        factors = s.after_initial(fractions).detach()
+    def merge(
+        fractions: Tensor, exponents: Tensor, zeros: Tensor | None = None
+    ) -> Sequence[Tensor]:
+        factors = s.after_initial(fractions.to(widest(fractions))).detach()
         exponents = s.after_initial(exponents, exponents.new_zeros(())).real
         places = torch.arange(len(factors), device=x.device).view(-1, *[1] * (factors.dim() - 1))
 
-        def all_but(place: int) -> Tensor:
+        def all_but(place: int) -> Split:
             kept = places != place
-            fraction, exponent = ops._split_prod(factors, [0], dtype=widest(factors), where=kept)
-            return scaled(fraction, exponent.real + ops.sum(exponents, 0, where=kept))
+            fraction, exponent = ops._split_prod(factors, [0], where=kept)
+            if zeros is not None and place == own:  # a zero stops an infinity, as in one process
+                stops = s.after_initial(zeros, zeros.new_zeros(())) | (factors == 0)
+                fraction = fraction.masked_fill(ops.any(stops, 0, where=kept), 0)
+            exponent = exponent.real + ops.sum(exponents, 0, where=kept)
+            return Split(s.spread(fraction), s.spread(exponent))
 
-        result, slopes = all_but(-1), []
-        if needs_gradient(x):
-            local = s.fold(ops.prod, x, dtype=accumulator(dtype))
-            slopes.append((local, all_but(s.rank + (s.initial is not None))))
+        own = s.rank + (s.initial is not None)
+        result, slopes = scaled(*all_but(-1)), []
+        if zeros is not None:
+            wide = x.to(accumulator(dtype))
+            slopes.append((wide, _product_of_others(s, wide).times(all_but(own))))
         if s.initial is not None and needs_gradient(s.initial):
-            slopes.append((s.initial.to(result).expand(result.shape), all_but(0)))
+            slopes.append(
+                (s.spread(broadcast(s.initial.to(result), factors.shape[1:])), all_but(0))
+            )
         return [with_slopes(result, *slopes).to(dtype)]
 
-    return s.fold(ops._split_prod, x.detach(), dtype=accumulator(dtype)), merge
+    states = s.fold(ops._split_prod, x.detach(), dtype=accumulator(dtype))
+    zeros = [ops.any((x == 0) & s.kept(), s.dims)] if needs_gradient(x) else []
+    return [*states, *zeros], merge
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
@@ -117,7 +175,7 @@ def _extreme(s: _Shard, op: Any, x: Tensor, local: Tensor) -> Plan:
     """Tied elements share a gradient evenly, wherever they lie, so each shard counts its own."""
     states = [local]
     if needs_gradient(x, *([] if s.initial is None else [s.initial])):
-        kept = local.detach()[tuple(None if d in s.dims else slice(None) for d in range(x.dim()))]
+        kept = s.spread(local.detach())
         ties = x == kept if s.selection.get("ignore_nan") else _same(x, kept)
         states.append(ops.sum(ties, s.dims, where=s.selection.get("where")))
 
@@ -185,50 +243,73 @@ def _moments(s: _Shard) -> Plan:
         raise TypeError("give either unbiased or correction, not both")
     correction = float(next(c for c in (correction, unbiased, 1) if c is not None))
 
-    def merge(spreads: Tensor, means: Tensor, counts: Tensor) -> Sequence[Tensor]:
+    spread, mean = s.fold(ops._std_mean, s.x, keepdim=False, correction=0, dtype=widest(s.x))
+    rest = torch.zeros_like(mean)
+    if mean.dtype == s.x.dtype:  # then the mean has no digits to spare, and this is what it lost
+        rest = s.fold(ops.mean, s.x.detach() - s.spread(mean.detach())).nan_to_num(0, 0, 0)
+
+    def merge(spreads: Tensor, means: Tensor, rests: Tensor, counts: Tensor) -> Sequence[Tensor]:
         counts = _by_rank(counts, means).expand_as(means).to(means.dtype)
-        spreads, means, count = (
-            spreads.where(counts > 0, 0),
-            means.where(counts > 0, 0),
-            counts.sum(0),
+        count = ops.sum(counts, 0)
+        shares, freedom = (
+            counts / count.clamp_min(1),
+            (count - correction).clamp_min(0) * (count > 0),
         )
-        pivot = means.detach().gather(0, counts.argmax(0, keepdim=True)).nan_to_num(0, 0, 0)
-        gaps = (means - pivot).where(counts > 0, 0)
-        offset = (gaps * (counts / count.clamp_min(1))).sum(0)
-        terms = torch.stack([spreads, gaps - offset]) * counts.sqrt()
-        sizes = terms.detach()
-        unit = sizes.abs().amax((0, 1)).clamp_min(torch.finfo(sizes.dtype).tiny)
-        norm = ops.vector_norm(sizes / unit, 2, [0, 1]) * unit
-        if needs_gradient(terms):
-            norm = with_slopes(norm, (terms, (sizes / norm).where(norm != 0, 0)))
-        std = norm / (count - correction).clamp_min(0).where(count > 0, 0).sqrt()
+        states = torch.stack([spreads, means, rests]).detach().where(counts > 0, 0)
+        largest = ops.amax(states.abs().nan_to_num(0, 0, 0), [0, 1])
+        unit = Split.of(largest.clamp_min(torch.finfo(largest.dtype).tiny)).exponent.exp2()
+        widths, centres, rests = states / unit
+        pivot = centres.gather(0, counts.argmax(0, keepdim=True)).nan_to_num(0, 0, 0)
+        gaps = (centres - pivot + rests).where(counts > 0, 0)
+        offset = ops.sum(gaps * shares, 0)
+        terms = torch.stack([widths, gaps - offset])
+        std = ops.vector_norm(terms * counts.sqrt(), 2, [0, 1]) / freedom.sqrt()
+        slopes = terms * counts / freedom
+        if s.name.startswith("std"):
+            first, slopes = std * unit, (slopes / std).where(std != 0, 0)
+        else:
+            first, slopes = (std * unit).square(), 2 * slopes * unit
+        # A line that a selection leaves too short is one NaN, and has no slope.
+        sloped = (freedom > 0) | (not s.selects)
+        pairs = [*zip((spreads, means), slopes.where(sloped, 0), strict=True)]
+        if needs_gradient(s.x):
+            pairs.append((s.fold(ops.sum, s.x), _nan_slopes(first).where(sloped, 0)))
         results = (
-            std if s.name.startswith("std") else std * std,
-            (pivot[0] + offset).where(count > 0, math.nan),
+            with_slopes(first, *pairs),
+            with_slopes(((pivot[0] + offset) * unit).where(count > 0, math.nan), (means, shares)),
         )
         return [result.to(s.x.dtype) for result in results[: 1 + s.name.endswith("mean")]]
 
-    return [
-        *s.fold(ops._std_mean, s.x, keepdim=False, correction=0, dtype=widest(s.x)),
-        s.count(),
-    ], merge
+    return [spread, mean, rest, s.count()], merge
 
 
-def _nested(parts: Tensor, fold: Callable[[Tensor], Tensor]) -> Tensor:
-    """Folds log-sums or norms. An infinite one is the result, and has a slope of 1, not NaN."""
-    if not needs_gradient(parts):
-        return fold(parts)
-    decides = (parts == math.inf) & (fold(parts.detach()) == math.inf)
-    result = fold(torch.where(decides, parts.detach(), parts))
-    return with_slopes(result, (result, torch.ones_like(result)), (parts, decides))
+def _nan_slopes(result: Tensor) -> Tensor:
+    """Through a sum, these make every gradient NaN if the result is, as one process does."""
+    return result.detach().where(result.isnan(), 0)
 
 
 def _log_sum(s: _Shard) -> Plan:
+    """A gradient needs each shard's largest term apart from the rest, which it may swamp."""
     dtype = ops.logsumexp(s.x.new_empty(0), [0]).dtype
-    local = s.fold(ops.logsumexp, s.x.to(accumulator(dtype)))
-    return [local], lambda parts: [
-        _nested(parts, partial(ops.logsumexp, dim=[0], initial=s.initial)).to(dtype)
-    ]
+    x = s.x.to(accumulator(dtype))
+    local = s.fold(ops.logsumexp, x)
+    if not needs_gradient(x, *([] if s.initial is None else [s.initial])):
+        return [local], lambda parts: [ops.logsumexp(parts, [0], initial=s.initial).to(dtype)]
+    largest = s.fold(ops.amax, x.detach())
+    rest = s.fold(ops.logsumexp, x.detach() - s.spread(largest)).nan_to_num(0, 0, 0)
+
+    def merge(parts: Tensor, largest: Tensor, rests: Tensor) -> Sequence[Tensor]:
+        result = ops.logsumexp(parts, [0], initial=s.initial).detach()
+        largest = s.after_initial(largest).detach().to(widest(largest))
+        rests = s.after_initial(rests, rests.new_zeros(()))
+        weights = ((largest - ops.amax(largest, [0])) + rests).exp().where(result != -math.inf, 0)
+        shares = weights / ops.nansum(weights, 0).clamp_min(1)
+        # A shard's own slopes are NaN just where its terms are infinite.
+        shares[-len(parts) :].masked_fill_(parts == math.inf, 1)
+        slopes = (s.after_initial(parts), shares), (s.fold(ops.sum, x), _nan_slopes(result))
+        return [with_slopes(result, *slopes).to(dtype)]
+
+    return [local, largest, rest], merge
 
 
 def _truth(s: _Shard) -> Plan:
@@ -236,30 +317,49 @@ def _truth(s: _Shard) -> Plan:
     return [s.fold(op, s.x)], lambda truths: [op(truths, [0])]
 
 
+def _norm_of_powers(s: _Shard, order: float, dtype: torch.dtype) -> Plan:
+    """The norm of the shards' norms, which cross in the widest dtype so that none overflows."""
+    x = s.x
+    if order < 0 and needs_gradient(x):  # an infinity adds nothing, even on its own
+        x = torch.where(x.isinf(), x.detach(), x)
+
+    def merge(norms: Tensor) -> Sequence[Tensor]:
+        result = ops.vector_norm(norms.detach(), order, [0])
+        if not needs_gradient(norms):
+            return [result.to(dtype)]
+        # An infinite norm is the result, and has a slope of 1, not NaN.
+        decides = (norms == math.inf) & (result == math.inf)
+        nested = ops.vector_norm(torch.where(decides, norms.detach(), norms), order, [0])
+        slopes = (
+            (nested, torch.ones_like(result)),
+            (norms, decides),
+            (s.fold(ops.vector_norm, x, 1), _nan_slopes(result)),
+        )
+        return [with_slopes(result, *slopes).to(dtype)]
+
+    return [s.fold(ops.vector_norm, x, order, dtype=widest(x))], merge
+
+
 def _norm(s: _Shard) -> Plan:
     order, given = s.own.get("ord", 2), s.own.get("dtype")
     dtype = ops.vector_norm(s.x.new_empty(1), dtype=given).dtype
-    x = s.x
-    if -math.inf < order < 0 and needs_gradient(x):  # an infinity adds nothing, even on its own
-        x = torch.where(x.isinf(), x.detach(), x)
-    local = s.fold(ops.vector_norm, x, order, dtype=accumulator(given or x.dtype))
+    if order not in (0, 1) and not math.isinf(order):
+        return _norm_of_powers(s, order, dtype)
+    local = s.fold(ops.vector_norm, s.x, order, dtype=accumulator(given or s.x.dtype))
     if order in (0, 1):
         return [local], lambda norms: [ops.sum(norms, 0).to(dtype)]
-    if not math.isinf(order):
-        return [local], lambda norms: [
-            _nested(norms, partial(ops.vector_norm, ord=order, dim=[0])).to(dtype)
-        ]
     sizes = s.x.to(accumulator(given or s.x.dtype)).abs() if needs_gradient(s.x) else s.x
     states, merge = _extreme(s, ops.amax if order > 0 else ops.amin, sizes, local)
     return states, lambda *gathered: [merge(*gathered)[0].to(dtype)]
 
 
 _PLANS: dict[str, Callable[[_Shard], Plan]] = {
-    **dict.fromkeys(("sum", "nansum", "mean"), _sum),
+    **dict.fromkeys(("sum", "nansum"), _sum),
     **dict.fromkeys(("amax", "amin", "aminmax"), _extremes),
     **dict.fromkeys(("max", "min", "argmax", "argmin"), _position),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _moments),
     **dict.fromkeys(("any", "all"), _truth),
+    "mean": _mean,
     "prod": _product,
     "logsumexp": _log_sum,
     "vector_norm": _norm,
@@ -297,7 +397,7 @@ def reduce(
             selection["where"] = x.new_ones((), dtype=torch.bool) if where is None else where
         first = seed
         if seed is not None and seed.dim() > 0:
-            first = seed.expand(shape).squeeze(dims) if keepdim else seed.expand(shape)
+            first = broadcast(seed, shape).squeeze(dims if keepdim else ())
         located = starts and [starts[d] for d in dims]
         return _PLANS[name](
             _Shard(

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanefold._library import ops
 from lanefold._sharding.exchange import Ranks
-from lanefold._sharding.states import refuse_second_derivative, scaled, widest
+from lanefold._sharding.states import Split, refuse_second_derivative, scaled
 
 
 def times_gains(carry: Tensor, fraction: Tensor, exponent: Tensor) -> Tensor:
-    start, shift = ops._split_prod(carry[None], [0], dtype=widest(carry))
-    return scaled(fraction * start, exponent.real + shift.real).to(carry.dtype)
+    start, shift = Split.of(carry)
+    return scaled(fraction * start, exponent.real + shift).to(carry.dtype)
 
 
 def over_shard(

@@ -17,8 +17,12 @@ from lanefold._sharding.exchange import (
 from lanefold._sharding.relay import Relay, over_shard, times_gains
 from lanefold._sharding.states import (
     accumulator,
+    broadcast,
     cast,
     counted,
+    finite,
+    needs_gradient,
+    with_slopes,
 )
 from lanefold._types import ValuesIndices
 
@@ -117,7 +121,7 @@ class _Sum(_Scan):
             carry = (
                 carry + total if headed is None else torch.where(headed[k], total, carry + total)
             )
-        carry = carry.unsqueeze(self.dim)
+        carry = broadcast(carry.unsqueeze(self.dim), self.x.shape)
         if self.reset is not None:
             reset = self.reset.expand(self.x.shape)
             carry = carry.masked_fill(
@@ -128,12 +132,46 @@ class _Sum(_Scan):
 
 
 class _LogSum(_Scan):
+    """A large carry has lost the digits that say how many terms it has, and a gradient needs those.
+
+    So where one is wanted, a state is the largest term, and the log-sum of the terms less that.
+    """
+
     def states(self) -> Sequence[Tensor]:
-        return self.opening(self.x), self.op.state(self.x, return_state=True, **self.path)[-1]
+        opening = self.opening(self.x)
+        total = self.op.state(self.x.detach(), return_state=True, **self.path)[-1]
+        if not needs_gradient(self.x, opening):
+            return opening, total
+        self.terms = finite(self.x.to(accumulator(self.x.dtype)))
+        largest = ops.cummax.values_state(
+            self.reference(self.terms), indices=False, return_state=True, **self.path
+        )[-1]
+        gaps = self.terms - self.reference(largest).unsqueeze(self.dim)
+        return opening, total, largest, self.op.state(gaps, return_state=True, **self.path)[-1]
+
+    @staticmethod
+    def reference(x: Tensor) -> Tensor:
+        return x.detach().nan_to_num(torch.finfo(x.dtype).min)
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        carry = self.over_ranks(opening, headed, states[0])[-1]
-        return self.seeded(self.op.default, self.x, initial=carry)
+        carry = self.over_ranks(opening.detach(), headed, states[0].detach())[-1]
+        result = self.seeded(self.op.default, self.x.detach(), initial=carry)
+        if len(states) == 1:
+            return result
+        opening, (largest, rests) = finite(opening), states[1:]
+        first = self.reference(opening.to(largest.dtype))
+        shift = ops.cummax.values_state(
+            largest.detach(), 0, first, headed, indices=False, return_state=True
+        )[-1]
+        rest = self.over_ranks(
+            opening - shift, headed, (largest.detach().to(rests) - shift) + rests
+        )[-1]
+        # Near the shift, taking it off is exact. Far from it, the carry's last digits do not count.
+        plain = self.seeded(self.op.default, self.terms, initial=shift + rest)
+        shift = shift.unsqueeze(self.dim)
+        shifted = self.seeded(self.op.default, self.terms - shift, initial=rest)
+        far = (plain.detach() - shift).abs() >= shift.abs() / 4
+        return with_slopes(result, (plain, far), (shifted, ~far))
 
 
 class _Extreme(_Scan):

@@ -1,7 +1,7 @@
 """Pieces that the states of sharded scans and reductions share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,32 +40,86 @@ def refuse_second_derivative() -> None:
         raise NotImplementedError("a fold along a sharded dim does not take create_graph=True")
 
 
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: Sequence[int]) -> Tensor:
+        ctx.shape = x.shape
+        return x.expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        added = g.dim() - len(ctx.shape)
+        dims = [d for d in range(g.dim()) if d < added or ctx.shape[d - added] != g.shape[d]]
+        return ops.sum(g, dims).view(ctx.shape) if dims else g, None
+
+
+_broadcast: Any = _Broadcast.apply
+
+
+def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`expand`, with a gradient whose bits do not depend on the number of threads."""
+    result: Tensor = _broadcast(x, shape) if needs_gradient(x) else x.expand(shape)
+    return result
+
+
+class Split(NamedTuple):
+    """fraction x 2^exponent, with no derivative."""
+
+    fraction: Tensor
+    exponent: Tensor
+
+    @staticmethod
+    def of(x: Tensor) -> "Split":
+        fraction, exponent = ops._split_prod(x.detach()[None], [0], dtype=widest(x))
+        return Split(fraction, exponent.real)
+
+    def times(self, other: "Split") -> "Split":
+        return Split(_slope_times(self.fraction, other.fraction), self.exponent + other.exponent)
+
+
+def _slope_times(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a == 0) | (b == 0), 0, a * b)
+
+
 class _Sloped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, slopes: Sequence[Tensor], *variables: Tensor) -> Tensor:
-        ctx.save_for_backward(*slopes)
+    def forward(
+        ctx: Any, value: Tensor, slopes: Sequence[Tensor | Split], *variables: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(
+            *(x for s in slopes for x in (s if isinstance(s, Split) else (s, None)))
+        )
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        return (
-            None,
-            None,
-            *(torch.where((g == 0) | (s == 0), 0, g * s.conj()) for s in ctx.saved_tensors),
-        )
+        saved = ctx.saved_tensors
+        found = [
+            _slope_times(g, slope.conj())
+            if exponent is None
+            else scaled(*Split.of(g).times(Split(slope.conj(), exponent)))
+            for slope, exponent in zip(saved[::2], saved[1::2], strict=True)
+        ]
+        return None, None, *found
 
 
 _sloped: Any = _Sloped.apply
 
 
-def with_slopes(value: Tensor, *pairs: tuple[Tensor, Tensor]) -> Tensor:
+def with_slopes(value: Tensor, *pairs: tuple[Tensor, Tensor | Split]) -> Tensor:
     """A value that is differentiated by its slope in each variable, and not by how it was found."""
+    pairs = tuple(pair for pair in pairs if needs_gradient(pair[0]))
     if not pairs:
-        return value
+        return value.detach()
     variables, slopes = zip(*pairs, strict=True)
-    result: Tensor = _sloped(value.detach(), [slope.detach() for slope in slopes], *variables)
+    result: Tensor = _sloped(value.detach(), slopes, *variables)
     return result
+
+
+def finite(x: Tensor) -> Tensor:
+    """Terms of a log-sum, where infinities count as the largest number and so share evenly."""
+    return with_slopes(x.clamp_max(torch.finfo(x.dtype).max), (x, x.new_ones(())))
 
 
 def scaled(fraction: Tensor, exponent: Tensor) -> Tensor:

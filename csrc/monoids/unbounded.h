@@ -1,0 +1,130 @@
+// Linear recurrences whose h, like their gains, has its exponent apart, and so never leaves the
+// range. They serve derivatives, where a huge h and a tiny one often meet in a product that fits.
+#pragma once
+
+#include "monoids/affine.h"
+
+namespace lanefold {
+
+template <class V, class I>
+LF_FN Pair<V> scaled(Pair<V> z, I exponent) {
+  return {scaled(z.x, exponent), scaled(z.y, exponent)};
+}
+
+// An operand that holds exponents has the type of the elements.
+template <class V>
+LF_FN V real_part(V x) {
+  return x;
+}
+template <class V>
+LF_FN V real_part(Pair<V> z) {
+  return z.x;
+}
+template <class V>
+LF_FN V from_real(V x, V /*type*/) {
+  return x;
+}
+template <class V>
+LF_FN Pair<V> from_real(V x, Pair<V> /*type*/) {
+  return {x, V{}};
+}
+
+// fraction x 2^exponent, where N is real or a `Pair`.
+template <class N, class I>
+struct Unbounded {
+  using V = Part<N>;
+  N fraction;
+  I exponent;
+
+  static LF_FN Unbounded of(N x, I exponent) {
+    const V unit = nearest_unit(binade(x));
+    return {x * reciprocal_of_unit(unit), exponent + convert<I>(exponent_of(unit))};
+  }
+
+  // A zero stops an infinity or a NaN, as a slope of zero must. The fraction is left as it comes.
+  static LF_FN Unbounded product(Unbounded a, Unbounded b) {
+    return {choose(is_zero(a.fraction) || is_zero(b.fraction), N{}, times(a.fraction, b.fraction)),
+            a.exponent + b.exponent};
+  }
+
+  static LF_FN Unbounded sum(Unbounded a, Unbounded b) {
+    a.exponent = is_zero(a.fraction) ? b.exponent : a.exponent;
+    b.exponent = is_zero(b.fraction) ? a.exponent : b.exponent;
+    const I exponent = larger(a.exponent, b.exponent);
+    return of(aligned(a, exponent) + aligned(b, exponent), exponent);
+  }
+
+  // The fraction beside a larger exponent. A term that is far too small to count stops shrinking.
+  static LF_FN N aligned(Unbounded x, I exponent) {
+    const I shift = larger(x.exponent - exponent, splat<I>(1 - Number<V>::kBias));
+    return x.fraction * power_of_two<V>(convert<Bits<V>>(shift));
+  }
+};
+
+// `Affine`, without its range. Forwards it is h -> gain h + x 2^weight, and shows the fraction and
+// the exponent of each h. As an adjoint it shows each gradient g, and g 2^weight. That has no
+// segments, for a gain of zero does as well.
+template <class N, class I, bool kIsAdjoint>
+struct UnboundedAffine {
+  using Value = N;
+  using Index = I;
+  using U = Unbounded<N, I>;
+  struct State {
+    U gain;
+    U bias;
+  };
+  LF_CONST int kLaws = kSerial | kScaled | kGated | kWeighted;
+
+  static LF_FN State identity() { return {{number(1, N{}), I{}}, {N{}, I{}}}; }
+  static LF_FN State combine(State a, State b) {
+    const U gain = U::product(a.gain, b.gain);
+    return {U::of(gain.fraction, gain.exponent), U::sum(U::product(b.gain, a.bias), b.bias)};
+  }
+  static LF_FN Results<N> finish(State s, Finish<N> /*how*/) {
+    const N h = scaled(s.bias.fraction, s.bias.exponent);
+    return {h, h};
+  }
+
+  static LF_FN State settled(State s) { return {identity().gain, s.bias}; }
+  template <int kCount>
+  static LF_FN auto regroupable(Item<N, I> /*item*/) -> decltype(I{} == I{}) {
+    return I{} == I{};
+  }
+};
+
+template <class N, class I, bool kIsAdjoint>
+struct Stepper<UnboundedAffine<N, I, kIsAdjoint>> {
+  using M = UnboundedAffine<N, I, kIsAdjoint>;
+  using State = typename M::State;
+  using U = typename M::U;
+
+  static LF_FN State lift(Item<N, I> item) {
+    if (!kIsAdjoint)
+      return {U::of(item.gain, I{}), U::of(item.x, convert<I>(real_part(item.weight)))};
+    const U gain = U::of(conjugate(item.gain), I{});
+    return {gain, U::product(gain, U::of(item.x, I{}))};
+  }
+  static LF_FN State append(State s, Item<N, I> item) { return M::combine(s, lift(item)); }
+};
+
+template <class N, class I, bool kIsAdjoint>
+struct Display<UnboundedAffine<N, I, kIsAdjoint>> {
+  using State = typename UnboundedAffine<N, I, kIsAdjoint>::State;
+  using U = Unbounded<N, I>;
+  using V = Part<N>;
+
+  static LF_FN State before(State s, Item<N, I> /*item*/) { return s; }
+  static LF_FN Results<N> results(State s, Item<N, I> item) {
+    if (kIsAdjoint) {
+      const U g = U::sum(s.bias, U::of(item.x, I{}));
+      return {scaled(g.fraction, g.exponent),
+              scaled(g.fraction, g.exponent + convert<I>(real_part(item.weight)))};
+    }
+    // Zero, infinity and NaN show an exponent of 0, whatever the grouping has left them.
+    const U h = U::of(s.bias.fraction, s.bias.exponent);
+    const V exponent = is_zero(h.fraction) ? V{} : convert<V>(h.exponent);
+    return {h.fraction, from_real(if_finite(binade(h.fraction), exponent, V{}), N{})};
+  }
+};
+
+}  // namespace lanefold
