@@ -109,6 +109,7 @@ def test_no_power_in_a_norm_leaves_the_range(backend, dtype):
         ([3e-25, 4e-25], 2, 5e-25),
         ([3, 1], 100, 3),
         ([3e-25, 4e-25], -100, 3e-25),
+        ([], 1e9, 0),
         ([0, 0], 3, 0),
         ([0, 1], -3, 0),
         ([INF, 2], -3, 2),
@@ -156,6 +157,21 @@ def test_a_sum_fits_wherever_a_serial_loop_does(backend, dtype, length, inner):
     assert_equal(lanefold.sum(x, 0, where=x != 0), right[-1])
     assert_equal(lanefold.sum(x[1:], 0, initial=x[0]), right[-1])
     assert_equal(lanefold.cumsum(x, 0, out=x), right)
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+@pytest.mark.parametrize(("length", "inner"), [(300, 1), (300, 40), (700_000, 1)])
+def test_small_terms_count_once_huge_ones_have_cancelled(backend, dtype, length, inner):
+    top, tiny = exponents_of(backend, dtype)[1], torch.finfo(dtype).tiny * 8
+    x = torch.zeros(2, length, inner, dtype=dtype)
+    for power in range(top - 43, top - 36):
+        for place, share in enumerate([1, -0.5, -0.5]):
+            x[:, place * length // 4] = share * 2.0**power
+        x[:, -1] = tiny
+        assert (lanefold.cumsum(x, 1)[:, -1] == tiny).all()
+        if inner > 1:
+            assert (lanefold.sum(x, 1) == tiny).all()
 
 
 @pytest.mark.parametrize("op", ["sum", "cumsum", "vector_norm", "logcumsumexp"])

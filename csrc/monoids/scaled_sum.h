@@ -33,11 +33,12 @@ struct ScaledSum {
   static LF_FN State identity() { return {{V{}, V{}}, -two_to<V>(Number<V>::kBias - 1)}; }
   static LF_FN Value padding() { return Value{}; }
 
+  // Terms that have cancelled must not leave their scale to the small ones that follow.
   static LF_FN State combine(State a, State b) {
     const V exponent = larger(a.exponent, b.exponent);
-    return {
-        a.sum * power_or_zero(a.exponent - exponent) + b.sum * power_or_zero(b.exponent - exponent),
-        exponent};
+    const Twofold<V> sum =
+        a.sum * power_or_zero(a.exponent - exponent) + b.sum * power_or_zero(b.exponent - exponent);
+    return {sum, sum.high == V{} && sum.low == V{} ? identity().exponent : exponent};
   }
 
   static LF_FN Results<V> finish(State s, Finish<Value> how) {
@@ -72,8 +73,6 @@ struct Elements {
   using Element = V;
   template <class I>
   using Unscaled = CompensatedSum<V, I>;
-  // Scaling down by this many bits leaves room for as many elements as a tensor has.
-  LF_CONST int kHeadroom = 40;
 
   static LF_FN auto suffices(Twofold<V> sum) -> decltype(V{} == V{}) {
     return binade(sum.high) < two_to<V>(Number<V>::kBias - kHeadroom);
@@ -82,7 +81,7 @@ struct Elements {
   static LF_FN ScaledTotal<V> scaled_total(Run<V, I, N> run) {
     LF_UNROLL
     for (int k = 0; k < N; ++k) run.value[k] *= two_to<V>(-kHeadroom);
-    return {RunFolder<Unscaled<I>>::fold(run), splat<V>(kHeadroom)};
+    return {RunFolder<Unscaled<I>>::fold(run), splat<V>(int{kHeadroom})};
   }
   template <class I, int N>
   static LF_FN ScaledTotal<V> total(Run<V, I, N> run) {

@@ -6,6 +6,10 @@
 
 namespace lanefold {
 
+// A sum that is this many bits below the top of the range has room for as many terms as a tensor
+// has.
+enum : int { kHeadroom = 40 };
+
 // Integers are summed unsigned, so that they wrap.
 template <class V, class I>
 struct Sum {

@@ -17,8 +17,6 @@ struct TieredSum {
     V upper;
   };
   LF_CONST int kLaws = Tier::kLaws;
-  // Either tier has room for as many elements as a tensor has.
-  LF_CONST int kHeadroom = 40;
 
   static LF_FN auto is_lower(V x) -> decltype(x == x) {
     return binade(x) < two_to<V>(Number<V>::kBias - kHeadroom);
@@ -33,6 +31,15 @@ struct TieredSum {
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) {
     const V result = multiply_add(s.upper, two_to<V>(kHeadroom), s.lower);
     return {result, result};
+  }
+
+  // Tiers of opposite signs are merged, or one would swamp small elements after the two had
+  // cancelled. Elements that are not negative never come to this.
+  static LF_FN State settled(State s) {
+    if (all_lanes(s.upper == V{})) return s;
+    const V whole = finish(s, Finish<V>{}).first;
+    const auto opposed = (s.lower < V{} && s.upper > V{}) || (s.lower > V{} && s.upper < V{});
+    return choose(opposed && is_lower(whole), State{whole, Tier::identity()}, s);
   }
 };
 

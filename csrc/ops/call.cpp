@@ -60,8 +60,9 @@ Fold fold_for(const Operator& op, const Request& request) {
   // From this order on, a norm rounds to the size of its extreme element.
   const bool doubles =
       at::toRealValueType(request.dtype.value_or(request.input.scalar_type())) == at::kDouble;
-  if (std::abs(order) >= (doubles ? 0x1p57 : 0x1p28))
-    return order > 0 ? Fold::kNormMax : Fold::kNormMin;
+  const bool vast = std::abs(order) >= (doubles ? 0x1p57 : 0x1p28) &&
+                    request.input.sym_numel().maybe_as_int() != 0;
+  if (vast || std::isinf(order)) return order > 0 ? Fold::kNormMax : Fold::kNormMin;
   return order == 0 ? Fold::kNorm0 : order == 1 ? Fold::kNorm1 : Fold::kNormP;
 }
 

@@ -63,8 +63,9 @@ i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& 
   const i64 trips = ceil_div(problem.length(), cut.trip_length);
   if (trips <= grouping.unsplit_trips) return trips * cut.trip_length;
   const i64 groups_alone = ceil_div(problem.inner(), cut.group_lines);
-  // The columns of a block each end with a costly `combine`, so fewer blocks should take more.
-  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().is_heavy();
+  // The columns of a block each end with a `combine`. If that is as costly as a variance's, fewer
+  // blocks should take more.
+  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > 12;
   const i64 most_parts = std::max<i64>(grouping.split_blocks / (costly ? 4 : 1) / groups_alone, 1);
   return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * cut.trip_length;
 }

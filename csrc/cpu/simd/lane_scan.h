@@ -107,7 +107,7 @@ struct LaneScan {
       }
     }
     if constexpr (kTiered) {
-      if (all_lanes(M::is_lower(item.x))) [[likely]]
+      if (all_lanes(M::is_lower(item.x) && running.upper == 0)) [[likely]]
         return {LaneScan<typename M::Tier, kInner>::advance(running.lower, item), running.upper};
     }
     const State each = Stepper<M>::lift(item);

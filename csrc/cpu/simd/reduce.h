@@ -254,6 +254,10 @@ struct Reduce {
                                     [&](int k) { return inner > 1 || done[k] == 0; });
   }
 
+  // The lanes that hold no line.
+  static I unused(int lanes) { return lane_numbers<I>() >= lanes; }
+  static I unused(Whole /*all*/) { return I{}; }
+
   // Appends the batch of `count` rows from `first`, given what the usual monoid made of it.
   static void append_batch(State& total, typename Usual::State usual, const Block& block, int inner,
                            i64 first, int count) {
@@ -261,7 +265,7 @@ struct Reduce {
       total = M::combine(total, usual);
     } else {
       State state = Moderate<M>::promoted(usual);
-      const I done = Moderate<M>::suffices(usual) | (lane_numbers<I>() >= count * inner);
+      const I done = Moderate<M>::suffices(usual) | unused(count * inner);
       if (!all_lanes(done)) [[unlikely]]
         state = choose(done, state, fold_again(block, inner, first, done));
       total = M::combine(total, state);
@@ -373,8 +377,8 @@ struct Reduce {
       total = columns.template append<kWhole>(total, strip);
     } else {
       const auto usual = columns.template append<kWhole>(Moderate<M>::demoted(total), strip);
-      I done = Moderate<M>::is_unscaled(total) & Moderate<M>::suffices(usual);
-      if constexpr (std::is_integral_v<Count>) done |= lane_numbers<I>() >= strip.lanes;
+      const I done =
+          (Moderate<M>::is_unscaled(total) & Moderate<M>::suffices(usual)) | unused(strip.lanes);
       if (!all_lanes(done)) [[unlikely]]
         return append_again<kWhole>(block, total, strip, Moderate<M>::promoted(usual), done);
       total = Moderate<M>::promoted(usual);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "cpu/simd/lane_scan.h"
 #include "cpu/simd/serial_rows.h"
@@ -235,8 +236,15 @@ struct Scan {
     along<kMost>(block, states, carries);
   }
 
+  LF_LOOP static void merge(void* states, const void* later, i64 count) {
+    Common::merge(states, later, count);
+    for (State& total : std::span(static_cast<State*>(states), count))
+      total = LaneScan<M, 1>::settled(total);
+  }
+
   static constexpr Kernels kernels() {
     Kernels table = Common::kernels();
+    if constexpr (kChunked) table.merge = merge;
     table.finish = Common::finish_scan;
     table.fold[kColumns] = columns;
     table.fold[kRows] = rows;
