@@ -62,6 +62,11 @@ CASES = {
         [0, 0, -120, -INF],
         [2.0**99, 2.0**99, 2.0**99 * math.exp(-120), 0],
     ),
+    "small running share": (
+        times(2.0**100, last(lanefold.logcumsumexp)),
+        [-120, 0, -120, 0],
+        [2.0**99 * math.exp(-120), 2.0**99] * 2,
+    ),
     "logcumsumexp": (last(lanefold.logcumsumexp), [-1e9] * 4, [0.25] * 4),
     "logcumsumexp from initial": (
         last(lanefold.logcumsumexp, initial=2.0**100, exclusive=True),
@@ -95,7 +100,7 @@ def test_known_gradients_and_tangents(backend, case):
     close(torch.autograd.grad(function(leaf), leaf)[0], right)
     close(grad(function)(x), right)
     # A factor outside the operator would meet a tangent that has already left the range.
-    if case not in ("prod that overflows", "small share") and "root" not in case:
+    if case != "prod that overflows" and "share" not in case and "root" not in case:
         steps = torch.eye(4, device=backend.device)
         close(torch.stack([jvp(function, (x,), (step,))[1] for step in steps]), right)
 
@@ -114,6 +119,12 @@ def test_known_gradients_when_batched_and_traced(backend):
     close(graph(x), right)
 
 
+@on_cpu
+def test_an_infinite_part_spoils_only_its_own_gradient(backend):
+    x = torch.tensor([1 + 1j, complex(INF, 0)], requires_grad=True)
+    assert torch.autograd.grad(lanefold.vector_norm(x), x)[0][0] == 0
+
+
 def test_second_derivatives(backend):
     x = torch.tensor([1e-15, 1e-15, 1e-15, 1e15, 1e15, 1e15], device=backend.device)
     right = (1 / x[:, None] / x).fill_diagonal_(0)
@@ -127,7 +138,7 @@ def test_second_derivatives(backend):
 
 def test_tangents_of_means_do_not_overflow(backend):
     x = torch.ones(4, device=backend.device)
-    for function in (lanefold.mean, lanefold.amax, lanefold.logsumexp):
+    for function in (lanefold.mean, lanefold.amax, lanefold.logsumexp, last(lanefold.logcumsumexp)):
         assert jvp(function, (x * -1e9,), (x * 2.0**127,))[1] == 2.0**127
 
 
@@ -261,8 +272,6 @@ def test_any_gradient_and_tangent(backend, name, dtype):
     @examples(backend, dtype, 2)
     def run(drawn):
         x, steps = drawn
-        if op == "logcumsumexp":  # whose weights have no exponent apart, and so can underflow
-            steps = steps.clamp(-1, 1)
         tangents = jvp(function, (backend.put(x),), (backend.put(steps),))[1].cpu()
         g = steps[:, : tangents.shape[1]]
         found = gradient(x, g)

@@ -192,7 +192,7 @@ class SmallSlopes final : public Reduction {
   Tensor input_tangent(const Tensor& step) const override {
     const Tensor weight = this->weight();
     const Tensor terms = stopped(weighted(step, weight), weight);
-    const Tensor total = reduce("sum", terms);
+    Tensor total = reduce("sum", terms);
     const Tensor scale = this->scale(step);
     if (!scale.defined()) return total;
     // Scaling each term could underflow, so that is only for a sum that has overflowed.
@@ -353,7 +353,10 @@ class AnySlopes final : public Reduction {
     const Tensor largest = reduce("vector_norm", x_.detach(), {{"ord", kInfinity}});
     const double reach = largest.scalar_type() == at::kDouble ? 1022 : 126;
     const Tensor exponent = exponent_of(largest).clamp(-reach, reach);
-    return {x_ * spread((-exponent).exp2()), exponent};
+    const Tensor scale = spread((-exponent).exp2());
+    if (!x_.is_complex()) return {x_ * scale, exponent};
+    // A complex product would turn the other part of an infinity into NaN.
+    return {at::complex(at::real(x_) * scale, at::imag(x_) * scale), exponent};
   }
 
   // A product that is a normal number has no factor that is zero or infinite.
@@ -382,7 +385,7 @@ class AnySlopes final : public Reduction {
                                    {"exclusive", true}})
           .results;
     };
-    const Split others = (side(false) * side(true)).map([&](const Tensor& part) {
+    Split others = (side(false) * side(true)).map([&](const Tensor& part) {
       return moves ? part.reshape_symint(moved.sym_sizes()).movedim(last, call_.dims) : part;
     });
     if (!initial_.defined()) return others;

@@ -168,13 +168,37 @@ class LinearTravel : protected Travel {
     return {scanned[0], h.defined() ? scanned[1] : Tensor(),
             wanted.initial ? scanned.back() : Tensor()};
   }
+
+  // The norm of each line of x, which may be broadcast, in the shape of those of `like`.
+  Tensor norms(Tensor x, double order, const Tensor& like, const Tensor& where = {}) const {
+    while (x.dim() < like.dim()) x = x.unsqueeze(0);
+    at::DimVector shape(like.sizes());
+    shape[dim_] = 1;
+    return widened(call_op("vector_norm", "", {x, order, at::IntArrayRef(dim_), true},
+                           {{"where", where}})[0])
+        .expand(shape);
+  }
+
+  // The sure gradients for the doubtful lines, and the quick ones for the rest. A quick one also
+  // stands where the two agree, so that one segment's NaN changes no bit of another's gradient.
+  Variables picked(const Tensor& doubtful, const Variables& sure, const Variables& quick) const {
+    const auto pick = [](const Tensor& mask, const Tensor& first, const Tensor& second) {
+      if (!first.defined()) return first;
+      const bool doubles = at::toRealValueType(first.scalar_type()) == at::kDouble;
+      const Tensor agrees = at::isclose(second.to(first), first, doubles ? 0x1p-51 : 0x1p-22, 0);
+      return at::where(mask.logical_and(agrees.logical_not()), first, second);
+    };
+    return {pick(doubtful, sure.input, quick.input), pick(doubtful, sure.gain, quick.gain),
+            pick(doubtful.squeeze(dim_), sure.initial, quick.initial)};
+  }
 };
 
 // Sums and log-sums, whose gains are 1 at most.
 //
 // A log-sum is r + log(total), where the total is a recurrence of the weights exp(x - r), and r is
 // any constant. The running maximum, rounded down, makes x - r exact and nearly every gain 1. The
-// results would not do, as their rounding is as coarse as they are large.
+// results would not do, as their rounding is as coarse as they are large. A weight or a gain may
+// underflow where its product with a large gradient does not, so each is applied as two roots.
 class RunningSum : LinearTravel {
  public:
   RunningSum(const Linearisation& call, const Point& point) : LinearTravel(call, point) {
@@ -188,7 +212,7 @@ class RunningSum : LinearTravel {
       constexpr double kFarthest = 40;
       const Tensor gap = initial - first;
       const Tensor counts = gap != -kInfinity;
-      initial_weight_ = {weighted(gap.clamp(-kFarthest, kFarthest).exp(), counts), counts};
+      initial_weight_ = {weighted((gap.clamp(-kFarthest, kFarthest) * 0.5).exp(), counts), counts};
     }
     const Tensor references = reference(x);
     const auto largest = [&](bool exclusive) {
@@ -197,9 +221,13 @@ class RunningSum : LinearTravel {
       return call_op("cummax", "values", {references}, given)[0];
     };
     const Tensor after = largest(false);
-    gain_ = largest(true).sub_(after).exp_();
-    weight_ = {(x - after).clamp_max(2).exp_(), x != -kInfinity};  // only an infinity is clamped
-    totals_ = carry(weight_.value, keywords(initial_weight_.value, reset_, call.options));
+    log_gain_ = largest(true).sub_(after);
+    gain_ = log_gain_.exp();
+    // Only an infinity is clamped.
+    weight_ = {(x - after).clamp_max(2).mul_(0.5).exp_(), x != -kInfinity};
+    const Tensor& initial_root = initial_weight_.root;
+    totals_ = carry(gain_, weight_.root.square(),
+                    keywords(weighted(initial_root, initial_root), reset_, call.options));
     totals_[0] = unflat(totals_[0]);
     for (Tensor& total : totals_) total = total.masked_fill(total == 0, 1);
   }
@@ -209,25 +237,23 @@ class RunningSum : LinearTravel {
     // The gradient of a wider input may not fit the dtype that it was cast to.
     if (call_.cast) g = g.to(at::promoteTypes(g.scalar_type(), call_.dtype));
 
-    Variables result;
-    if (gain_.defined() && !lags_ && fuses({g, gain_}, of_state)) {
-      result = adjoint(gain_, g, of_state, {}, wanted);
-    } else {
-      const bool adds_own = gain_.defined() && !lags_;
-      const Tensors scanned =
-          carry(adds_own ? g * gain_ : g, backwards(g, of_state, lags_ || adds_own, wanted));
-      result.input = adds_own ? scanned[0] + g : scanned[0];
-      if (wanted.initial) result.initial = unless_reset(scanned[1], g);
-    }
+    const Variables result =
+        gain_.defined() ? of_totals(g, of_state, wanted) : composed(g, of_state, wanted);
     return {unflat(weigh(result.input, weight_)), {}, weigh(result.initial, initial_weight_)};
   }
 
   Tensors tangents(const Variables& tangents) const {
-    Tensors changes =
-        carry(weigh(step(tangents), weight_),
-              keywords(weigh(tangents.initial, initial_weight_), reset_, call_.options));
-    changes[0] = unflat(changes[0]);
-    return over_totals(changes);
+    const Tensor step = this->step(tangents);
+    Tensors changes = along(step, tangents.initial);
+    if (!gain_.defined()) return changes;
+    // A weighted sum of steps may overflow before it is divided. Smaller steps could underflow, so
+    // they are only for that case.
+    constexpr double kShrunk = 1.0 / static_cast<double>(i64{1} << kHeadroom);
+    const Tensor& initial = tangents.initial;
+    const Tensors shrunk = along(step * kShrunk, initial.defined() ? initial * kShrunk : initial);
+    for (size_t k = 0; k < changes.size(); ++k)
+      changes[k] = at::where(changes[k].isfinite(), changes[k], shrunk[k] / kShrunk);
+    return changes;
   }
 
  private:
@@ -241,18 +267,75 @@ class RunningSum : LinearTravel {
   // A weight that has only underflowed is no slope of zero, so it is a term of -inf that stops a
   // NaN.
   struct Weight {
-    Tensor value;
+    Tensor root;
     Tensor counts;
   };
   static Tensor weigh(const Tensor& x, const Weight& weight) {
-    if (!x.defined() || !weight.value.defined()) return x;
-    return stopped_by_zeros(x * weight.value, {x, weight.counts});
+    if (!x.defined() || !weight.root.defined()) return x;
+    return stopped_by_zeros(x * weight.root * weight.root, {x, weight.counts});
   }
 
-  Tensors carry(const Tensor& x, const Keywords& keywords) const {
+  // A recurrence, or with no gain a sum.
+  static Tensors carry(const Tensor& gain, const Tensor& x, const Keywords& keywords) {
     const char* const overload = keywords.contains("return_state") ? "state" : "";
-    return gain_.defined() ? call_op("linear_recurrence", overload, {gain_, x}, keywords)
-                           : call_op("cumsum", overload, {x}, keywords);
+    return gain.defined() ? call_op("linear_recurrence", overload, {gain, x}, keywords)
+                          : call_op("cumsum", overload, {x}, keywords);
+  }
+
+  // The same over twice the positions, each with the root of a gain. If x `comes_first`, the gain
+  // at its own position multiplies it.
+  Tensors carry_by_roots(const Tensor& x, bool comes_first, Keywords keywords) const {
+    if (!gain_.defined()) return carry({}, x, keywords);
+    const bool reverse = keywords["reverse"].toBool();
+    const auto doubled = [&](const Tensor& early, const Tensor& late) {
+      c10::SymDimVector shape(early.sym_sizes());
+      shape[dim_] *= 2;
+      return at::stack({reverse ? late : early, reverse ? early : late}, dim_ + 1)
+          .reshape_symint(shape);
+    };
+    if (reset_.defined()) {
+      const Tensor reset = full(keywords["reset"].toTensor(), x);
+      keywords["reset"] = doubled(reset, at::zeros_like(reset));
+    }
+    if (point_.offsets.defined()) keywords["offsets"] = point_.offsets.to(at::kLong) * 2;
+    const Tensor root = (log_gain_ * 0.5).exp_();
+    const Tensor none = at::zeros_like(x);
+    Tensors scanned = carry(doubled(root, root),
+                            comes_first ? doubled(x * root, none) : doubled(none, x), keywords);
+    const bool shows_first =
+        keywords["include_initial"].toBool() || keywords["exclusive"].toBool() != reverse;
+    scanned[0] = scanned[0].slice(dim_, shows_first ? 0 : 1, std::nullopt, 2);
+    return scanned;
+  }
+
+  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const bool adds_own = gain_.defined() && !lags_;
+    const Tensors scanned =
+        carry_by_roots(g, adds_own, backwards(g, of_state, lags_ || adds_own, wanted));
+    return {adds_own ? scanned[0] + g : scanned[0],
+            {},
+            wanted.initial ? unless_reset(scanned[1], g) : Tensor()};
+  }
+
+  // One adjoint does for a line whose gains are all normal numbers, or too small for any gradient
+  // to restore.
+  Variables of_totals(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    if (lags_ || !fuses({g, gain_}, of_state) || !are_readable({g, gain_}) || g.numel() == 0)
+      return composed(g, of_state, wanted);
+    const Variables quick = adjoint(gain_, g, of_state, {}, wanted);
+    const double least = gain_.scalar_type() == at::kDouble ? -708 : -87;
+    const Tensor from_middle = norms(log_gain_ - 2 * least, -kInfinity, g);
+    const Tensor doubtful =
+        doubts(from_middle, from_middle, [&](auto gap, auto) { return !(gap < -least); });
+    return doubtful.defined() ? picked(doubtful, composed(g, of_state, wanted), quick) : quick;
+  }
+
+  Tensors along(const Tensor& step, const Tensor& of_initial) const {
+    Tensors changes =
+        carry_by_roots(weigh(step, weight_), false,
+                       keywords(weigh(of_initial, initial_weight_), reset_, call_.options));
+    changes[0] = unflat(changes[0]);
+    return over_totals(changes);
   }
 
   // The slope of the log, applied to each result's gradient or tangent.
@@ -264,6 +347,7 @@ class RunningSum : LinearTravel {
   }
 
   // A sum has none of these.
+  Tensor log_gain_;
   Tensor gain_;
   Weight weight_;
   Weight initial_weight_;
@@ -289,11 +373,12 @@ class RunningProduct : LinearTravel {
 
   Variables gradients(at::TensorList gradients, Wanted wanted) const {
     auto [g, of_state] = sort(gradients);
-    g = g.to(dtype_);
+    // A bfloat16 has the range of a float, so the quick path can take it as it is.
+    if (g.scalar_type() != at::kBFloat16 || multiplies_ || lags_) g = g.to(dtype_);
     if (multiplies_) wanted = {.input = false, .gain = wanted.input, .initial = wanted.initial};
     const Variables result = !shown_exponents_.defined() && fuses({g, gain_}, of_state)
                                  ? fused(g, of_state, wanted)
-                                 : composed(g, of_state, wanted);
+                                 : composed(g.to(dtype_), of_state, wanted);
     if (multiplies_) return {unflat(result.gain), {}, result.initial};
     return {unflat(result.input), unflat(result.gain), result.initial};
   }
@@ -349,40 +434,45 @@ class RunningProduct : LinearTravel {
     return result;
   }
 
-  // `shown` is false where an h reaches no result but the state. Plain arithmetic is right for a
-  // line whose h and adjoint are normal numbers throughout.
+  // `shown` is false where an h reaches no result but the state.
   Variables inclusive(const Tensor& g, const Tensor& of_state, const Tensor& shown,
                       Wanted wanted) const {
     if (!are_readable({g, gain_, point_.results[0]}) || g.numel() == 0)
-      return careful(g, of_state, wanted);
-    const Tensor h = wanted.gain ? unrounded_results() : Tensor();
-    Tensor doubtful = h.defined() ? leaves_range(h, {}) : Tensor();
-    if (doubtful.defined() && doubtful.all().item<bool>()) return careful(g, of_state, wanted);
+      return careful(g.to(dtype_), of_state, wanted);
+    const Tensor h = wanted.gain ? results_like(g) : Tensor();
     const Variables quick = this->quick(g, of_state, h, wanted);
-    doubtful = plus(doubtful, leaves_range(quick.input, shown));
-    if (!doubtful.defined()) return quick;
-    const Variables sure = careful(g, of_state, wanted);
-    const auto pick = [](const Tensor& mask, Tensor first, const Tensor& second) {
-      return first.defined() ? at::where_out(first, mask, first, second) : first;
-    };
-    return {pick(doubtful, sure.input, quick.input), pick(doubtful, sure.gain, quick.gain),
-            pick(doubtful.squeeze(dim_), sure.initial, quick.initial)};
+    const Tensor doubtful = doubtful_lines(h, quick.input, shown);
+    return doubtful.defined() ? picked(doubtful, careful(g.to(dtype_), of_state, wanted), quick)
+                              : quick;
   }
 
-  Tensor unrounded_results() const {
-    if (!lags_ && point_.results[0].scalar_type() == dtype_) return flat(point_.results[0]);
+  Tensor results_like(const Tensor& g) const {
+    if (!lags_ && point_.results[0].scalar_type() == g.scalar_type())
+      return flat(point_.results[0]);
     return (multiplies_ ? again({gain_}, false) : again({gain_, elements()}, false))[0];
   }
 
-  // The lines that have other than normal numbers, or undefined if there are none.
-  Tensor leaves_range(const Tensor& x, const Tensor& where) const {
-    const auto extreme = [&](double order) {
-      return call_op("vector_norm", "", {x, order, at::IntArrayRef(dim_), true},
-                     {{"where", where}})[0];
-    };
-    return doubts(extreme(-kInfinity), extreme(kInfinity), []<class T>(T least, T greatest) {
-      return least >= std::numeric_limits<T>::min() && std::isfinite(greatest);
-    });
+  // Plain arithmetic is right for a line whose h and adjoint are normal numbers throughout. So it
+  // is if no gain restores what has underflowed, and no factor is large enough to show its loss.
+  Tensor doubtful_lines(const Tensor& h, const Tensor& adjoint, const Tensor& shown) const {
+    Tensor largest = norms(adjoint, kInfinity, adjoint);
+    if (h.defined()) largest = at::maximum(largest, norms(h, kInfinity, h));
+    if (h.defined() && point_.values.initial.defined())
+      largest = at::maximum(largest.movedim(dim_, 0), initial_.abs()).movedim(0, dim_);
+    const double limit = h.defined() ? 256 : std::numeric_limits<float>::max();
+    const Tensor grows =
+        doubts(largest,
+               norms(at::isIntegralType(gain_.scalar_type(), true) ? gain_.to(dtype_) : gain_,
+                     kInfinity, adjoint),
+               [&](auto largest, auto gain) { return largest <= limit && gain <= 1; });
+    if (!grows.defined()) return {};
+
+    Tensor least = norms(adjoint, -kInfinity, adjoint, shown);
+    if (h.defined()) least = at::minimum(least, norms(h, -kInfinity, h));
+    return doubts(least.masked_fill(grows.logical_not(), 1), largest,
+                  []<class T>(T least, T largest) {
+                    return least >= std::numeric_limits<T>::min() && std::isfinite(largest);
+                  });
   }
 
   Variables quick(const Tensor& g, const Tensor& of_state, const Tensor& h, Wanted wanted) const {
