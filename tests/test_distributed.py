@@ -29,7 +29,7 @@ def as_list(results):
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
-def check(op, lengths, operands, dim=1, options=None, **tolerance):
+def check(op, lengths, operands, dim=1, options=None, weigh=torch.randn, **tolerance):
     """Compares values and gradients. Operands and masks are sharded on the first of `dim`."""
     options, axis = options or {}, dim if isinstance(dim, int) else dim[0]
 
@@ -59,7 +59,7 @@ def check(op, lengths, operands, dim=1, options=None, **tolerance):
         run(lanefold, lambda x: x),
         run(lanefold.distributed, mine),
     )
-    weights = [torch.randn(r.shape).to(r.dtype) for r in whole]
+    weights = [weigh(r.shape).to(r.dtype) for r in whole]
     expected = zip(whole_leaves, gradients(whole, whole_leaves, weights), strict=False)
     torch.testing.assert_close(
         (found, list(gradients(found, leaves, map(part, weights)))),
@@ -215,7 +215,10 @@ def whole_range():
     def close(op, *rows, dtype=torch.float32, **options):
         for lengths in ([2, 0, 2], [1, 2, 1], [3, 1, 0]):
             x = torch.tensor(rows, dtype=dtype)
-            check(op, lengths, [x], options=options, rtol=32 * torch.finfo(dtype).eps, atol=0)
+            # With weights of one sign no gradient cancels, so each has a relative bound.
+            check(
+                op, lengths, [x], 1, options, torch.rand, rtol=32 * torch.finfo(dtype).eps, atol=0
+            )
 
     seesaw = [1e-25, 1e-25, 1e25, 1e25]
     close("prod", seesaw, seesaw[::-1], [0, 0, 1e20, 1e20], [0, 1e30, 1e30, 1e-30])
@@ -226,6 +229,10 @@ def whole_range():
         for op in ("logsumexp", "logcumsumexp"):
             close(op, [-1e9] * 4, [-largest] * 4, [-1e30, -1e30, 0, 1], dtype=dtype)
             close(op, [-1e30] * 4, dtype=dtype, initial=torch.tensor(-1e30, dtype=dtype))
+        big = 2.0 ** math.floor(math.log2(largest) - 0.5)
+        for op in ("sum", "cumsum"):
+            close(op, [-big, big, big, -big], [big, -big, -big, big], [1, 2, 3, 4], dtype=dtype)
+            close(op, [big, big, -big, 0], dtype=dtype, initial=torch.tensor(-big, dtype=dtype))
         signs = [-1, -0.75, 0.875, 1]
         close("std", [s * largest / 2 for s in signs], [s * tiny * 8 for s in signs], dtype=dtype)
         offset = 1 / torch.finfo(dtype).eps

@@ -50,7 +50,7 @@ def _as_dim(dim: Any) -> Any:
 
 
 def _as_dims(dim: Any) -> Any:
-    if not isinstance(dim, (tuple, list, range)):
+    if not (isinstance(dim, (tuple, list, range)) or (is_numpy(dim) and dim.ndim == 1)):
         return _as_dim(dim)
     return [one if type(one) is int else _as_dim(one) for one in dim]
 

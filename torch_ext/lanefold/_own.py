@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from lanefold._arguments import torch_arguments
 from lanefold._calls import as_tensor, copied_into
 from lanefold._library import ops
 from lanefold._programs import associativity, tracing
@@ -160,6 +161,7 @@ def _initial(initial: Initial | None, count: int) -> Sequence[Tensor]:
     return () if initial is None else [as_tensor(x) for x in _each(initial, count, "initial")]
 
 
+@torch_arguments
 @_compilable
 def scan(
     combine: Callable[[Any, Any], Any],
@@ -220,6 +222,7 @@ def scan(
     return (tuple(results[:count]), tuple(results[count:])) if return_state else tuple(results)
 
 
+@torch_arguments
 @_compilable
 def reduce(
     combine: Callable[[Any, Any], Any],
@@ -276,6 +279,7 @@ def reduce(
     return tuple(results) if several else results[0]
 
 
+@torch_arguments
 @_compilable
 def map_reduce(
     fn: Callable[..., Any],

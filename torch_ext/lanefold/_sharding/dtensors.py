@@ -54,12 +54,18 @@ def _starts(shape: Sequence[int], mesh: Any, sharding: Sharding) -> list[int]:
     return starts
 
 
+def _meta(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
+
+
 def call(op: Any, *args: Any, **kwargs: Any) -> Any:
     """As the overload `op` of torch.ops.lanefold would."""
     schema = op._schema
     name = schema.name.removeprefix("lanefold::")
     names = [argument.name for argument in schema.arguments]
     kwargs |= dict(zip(names, args, strict=False))
+    # On no data, the operator itself checks the arguments and gives the shapes.
+    wholes = op(**{k: _meta(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()})
     if outs := [kwargs.pop(argument.name) for argument in schema.arguments if argument.is_out]:
         if "dtype" in names and "ord" not in names and kwargs.get("dtype") is None:
             kwargs["dtype"] = outs[0].dtype
@@ -74,13 +80,6 @@ def call(op: Any, *args: Any, **kwargs: Any) -> Any:
     x = kwargs[input]
     if not isinstance(x, DTensor):
         raise TypeError(f"{name}(): b must be a DTensor if a is")
-    # On no data, the operator itself checks the arguments and gives the shapes.
-    wholes = op(
-        **{
-            k: torch.empty(v.shape, dtype=v.dtype, device="meta") if isinstance(v, Tensor) else v
-            for k, v in kwargs.items()
-        }
-    )
     mesh, dim = x.device_mesh, kwargs.get("dim")
     folded = [d % max(x.dim(), 1) for d in ([dim] if isinstance(dim, int) else dim or [])]
     if not folded and not (dim is not None and name in ("any", "all")):

@@ -3,22 +3,27 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lanefold._calls import as_tensor
+from lanefold._calls import as_tensor, check_storage
 from lanefold._library import ops
 from lanefold._sharding.exchange import Ranks, describe, gather_for_reduction
 from lanefold._sharding.states import (
+    SHRUNK,
     Split,
     accumulator,
     broadcast,
     cast,
     counted,
+    may_overflow,
     needs_gradient,
     scaled,
+    shrunk_total,
+    unless_overflowed,
     widest,
     with_slopes,
 )
@@ -73,10 +78,19 @@ def _by_rank(values: Tensor, like: Tensor) -> Tensor:
 
 def _sum(s: _Shard) -> Plan:
     x, dtype = cast(s.name, s.x, s.own.get("dtype"))
-    total = s.fold(ops.nansum if s.name == "nansum" else ops.sum, x, dtype=accumulator(dtype))
-    return [total], lambda totals: [
-        ops.sum(totals, 0, initial=s.initial, dtype=totals.dtype).to(dtype)
-    ]
+    fold = partial(s.fold, ops.nansum if s.name == "nansum" else ops.sum, dtype=accumulator(dtype))
+    total = fold(x)
+
+    def merge(totals: Tensor, shrunk: Tensor | None = None) -> Sequence[Tensor]:
+        result = ops.sum(totals, 0, initial=s.initial, dtype=totals.dtype)
+        if shrunk is not None:
+            first = None if s.initial is None else s.initial.detach() * SHRUNK
+            result = unless_overflowed(result, lambda: ops.sum(shrunk, 0, initial=first))
+        return [result.to(dtype)]
+
+    if not may_overflow(total):
+        return [total], merge
+    return [total, shrunk_total(total, x, fold)], merge
 
 
 def _mean(s: _Shard) -> Plan:
@@ -180,10 +194,13 @@ def _extreme(s: _Shard, op: Any, x: Tensor, local: Tensor) -> Plan:
         states.append(ops.sum(ties, s.dims, where=s.selection.get("where")))
 
     def merge(extremes: Tensor, counts: Tensor | None = None) -> Sequence[Tensor]:
-        extremes = s.after_initial(extremes)
-        result = op(extremes.detach(), [0])
+        # The operator checks the initial value's range, more strictly if a mask could expose it.
+        mask = extremes.new_ones((), dtype=torch.bool) if s.selects else None
+        seed = None if s.initial is None else s.initial.detach()
+        result = op(extremes.detach(), [0], initial=seed, where=mask)
         if counts is None:
             return [result]
+        extremes = s.after_initial(extremes)
         counts = s.after_initial(counts, counts.new_ones(())) * _same(extremes, result)
         return [
             with_slopes(result, (extremes, counts.to(widest(result)) / counts.sum(0).clamp_min(1)))
@@ -387,6 +404,7 @@ def reduce(
     def local() -> Plan:
         if x.dim() == 0:
             raise ValueError(f"{name}(): a 0-d tensor has no dim to shard")
+        check_storage(x)
         if seed is not None:  # the operator itself checks its dtype
             checked = ops.amax if name in ("max", "min") else getattr(ops, name)
             checked(x.new_empty(0), initial=seed.new_zeros(()), **own)

@@ -16,12 +16,16 @@ from lanefold._sharding.exchange import (
 )
 from lanefold._sharding.relay import Relay, over_shard, times_gains
 from lanefold._sharding.states import (
+    SHRUNK,
     accumulator,
     broadcast,
     cast,
     counted,
     finite,
+    may_overflow,
     needs_gradient,
+    shrunk_total,
+    unless_overflowed,
     with_slopes,
 )
 from lanefold._types import ValuesIndices
@@ -105,19 +109,26 @@ class _Sum(_Scan):
     def states(self) -> Sequence[Tensor]:
         x, self.dtype = cast("cumsum", self.x, self.own.get("dtype"))
         wide = accumulator(self.dtype)
-        self.local, total = self.op.state(
-            x, exclusive=self.exclusive, dtype=wide, return_state=True, **self.path
-        )
+        self.local, total = self.over(x, dtype=wide)
         zero = torch.full_like(total, -0.0, dtype=wide)
         if x.shape[self.dim] == 0:
             total = -total  # as adding +0 would change -0
-        return zero if self.initial is None else self.opening(x, dtype=wide).to(wide), total.to(
-            wide
+        opening = zero if self.initial is None else self.opening(x, dtype=wide).to(wide)
+        self.terms, total = x, total.to(wide)
+        if not may_overflow(total):
+            return opening, total
+        return opening, total, shrunk_total(total, x, lambda x: self.over(x)[-1].to(wide))
+
+    def over(self, x: Tensor, **keywords: Any) -> Any:
+        return self.op.state(
+            x, exclusive=self.exclusive, return_state=True, **self.path, **keywords
         )
 
-    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
-        carry = opening
-        for k, total in enumerate(states[0]):
+    def carried(
+        self, local: Tensor, carry: Tensor, headed: Tensor | None, totals: Tensor
+    ) -> Tensor:
+        """Adds to a shard's own sums those of the shards before it, in place."""
+        for k, total in enumerate(totals):
             carry = (
                 carry + total if headed is None else torch.where(headed[k], total, carry + total)
             )
@@ -127,8 +138,15 @@ class _Sum(_Scan):
             carry = carry.masked_fill(
                 ops.cummax.values(reset, self.dim, reverse=self.reverse, indices=False), -0.0
             )
-        result: Tensor = self.local.add_(carry).to(self.dtype)
-        return result
+        return local.add_(carry)
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
+        def shrunk() -> Tensor:
+            local = self.over(self.terms.detach().to(opening.dtype) * SHRUNK)[0]
+            return self.carried(local, opening.detach() * SHRUNK, headed, states[1].detach())
+
+        result = self.carried(self.local, opening, headed, states[0])
+        return (unless_overflowed(result, shrunk) if states[1:] else result).to(self.dtype)
 
 
 class _LogSum(_Scan):

@@ -1,6 +1,6 @@
 """Pieces that the states of sharded scans and reductions share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lanefold._library import ops
+
+# No sum overflows whose terms have been multiplied by this.
+SHRUNK = 2.0**-40
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -120,6 +123,28 @@ def with_slopes(value: Tensor, *pairs: tuple[Tensor, Tensor | Split]) -> Tensor:
 def finite(x: Tensor) -> Tensor:
     """Terms of a log-sum, where infinities count as the largest number and so share evenly."""
     return with_slopes(x.clamp_max(torch.finfo(x.dtype).max), (x, x.new_ones(())))
+
+
+def may_overflow(x: Tensor) -> bool:
+    """Whether sums of this kind are kept from overflowing on the way, as the CPU's are."""
+    return x.is_cpu and (x.is_floating_point() or x.is_complex())
+
+
+def shrunk_total(total: Tensor, x: Tensor, fold: Callable[[Tensor], Tensor]) -> Tensor:
+    """A shard's total times `SHRUNK`, which `fold` finds from `x` if that has overflowed."""
+    shrunk = total.detach() * SHRUNK
+    if shrunk.isfinite().all():
+        return shrunk
+    return shrunk.where(shrunk.isfinite(), fold(x.detach().to(total.dtype) * SHRUNK))
+
+
+def unless_overflowed(total: Tensor, shrunk: Callable[[], Tensor]) -> Tensor:
+    """`total`, but where that is not finite, the same sum from terms that were `SHRUNK`."""
+    if ops.sum(total.detach()).isfinite():
+        return total
+    again = shrunk() / SHRUNK
+    mended = torch.where(total.isfinite() | ~again.isfinite(), total, again)
+    return with_slopes(mended, (total, total.new_ones(())))
 
 
 def scaled(fraction: Tensor, exponent: Tensor) -> Tensor:
