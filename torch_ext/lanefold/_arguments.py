@@ -55,11 +55,14 @@ def _as_dims(dim: Any) -> Any:
     return [one if type(one) is int else _as_dim(one) for one in dim]
 
 
-def _as_numbers(value: Any) -> Any:
-    return [*map(as_number, value)] if isinstance(value, (tuple, list)) else as_number(value)
+def _as_identity(value: Any) -> Any:
+    """A tensor is left to be refused, as a number would drop its gradient or tangent."""
+    if isinstance(value, (tuple, list)):
+        return [*map(_as_identity, value)]
+    return as_number(value) if is_numpy(value) else value
 
 
-_CONVERTERS = {"dim": _as_dims, "ord": as_number, "correction": as_number, "identity": _as_numbers}
+_CONVERTERS = {"dim": _as_dims, "ord": as_number, "correction": as_number, "identity": _as_identity}
 
 
 def _standard(name: str, kwargs: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
