@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanefold._library import ops
+from lanefold._broadcasts import summed_to
 from lanefold._programs.expressions import Expr, Number, evaluate, leaves, slopes, walk, where
 
 
@@ -45,13 +45,6 @@ def with_care(slope: Expr, results: tuple[Expr, ...]) -> Expr:
             a, b = made.args
             done[node] = where(made("ne", made) & (a("eq", 0) | b("eq", 0)), 0, made)
     return done[slope]
-
-
-def summed_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """The gradient of a tensor that was broadcast. Autograd's own sum depends on the threads."""
-    padded = (1,) * (x.dim() - len(shape)) + tuple(shape)
-    dims = [d for d, size in enumerate(x.shape) if padded[d] != size]
-    return (ops.sum(x, dims) if dims else x).reshape(shape)
 
 
 class _Elementwise(torch.autograd.Function):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 from lanefold._programs.call import Call, Operands
-from lanefold._programs.chain_rule import summed_to
 from lanefold._programs.expressions import Number, loads, widened
 from lanefold._programs.host_compiler import compile_library
 from lanefold._programs.map_gradients import built_in, map_gradients

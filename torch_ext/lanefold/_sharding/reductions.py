@@ -19,7 +19,7 @@ from lanefold._sharding.states import (
     broadcast,
     cast,
     counted,
-    may_overflow,
+    is_guarded,
     needs_gradient,
     scaled,
     shrunk_total,
@@ -88,7 +88,7 @@ def _sum(s: _Shard) -> Plan:
             result = unless_overflowed(result, lambda: ops.sum(shrunk, 0, initial=first))
         return [result.to(dtype)]
 
-    if not may_overflow(total):
+    if not is_guarded(total):
         return [total], merge
     return [total, shrunk_total(total, x, fold)], merge
 

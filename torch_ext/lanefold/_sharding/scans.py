@@ -22,7 +22,7 @@ from lanefold._sharding.states import (
     cast,
     counted,
     finite,
-    may_overflow,
+    is_guarded,
     needs_gradient,
     shrunk_total,
     unless_overflowed,
@@ -115,7 +115,7 @@ class _Sum(_Scan):
             total = -total  # as adding +0 would change -0
         opening = zero if self.initial is None else self.opening(x, dtype=wide).to(wide)
         self.terms, total = x, total.to(wide)
-        if not may_overflow(total):
+        if not is_guarded(total):
             return opening, total
         return opening, total, shrunk_total(total, x, lambda x: self.over(x)[-1].to(wide))
 

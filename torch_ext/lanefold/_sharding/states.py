@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 
 # No sum overflows whose terms have been multiplied by this.
@@ -51,9 +52,7 @@ class _Broadcast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        added = g.dim() - len(ctx.shape)
-        dims = [d for d in range(g.dim()) if d < added or ctx.shape[d - added] != g.shape[d]]
-        return ops.sum(g, dims).view(ctx.shape) if dims else g, None
+        return summed_to(g, ctx.shape), None
 
 
 _broadcast: Any = _Broadcast.apply
@@ -125,7 +124,7 @@ def finite(x: Tensor) -> Tensor:
     return with_slopes(x.clamp_max(torch.finfo(x.dtype).max), (x, x.new_ones(())))
 
 
-def may_overflow(x: Tensor) -> bool:
+def is_guarded(x: Tensor) -> bool:
     """Whether sums of this kind are kept from overflowing on the way, as the CPU's are."""
     return x.is_cpu and (x.is_floating_point() or x.is_complex())
 
