@@ -1,4 +1,5 @@
 import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import lanefold
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from lanefold._programs import host_compiler
 
+from tests import precompiled
 from tests.backends import BACKENDS, Backend
 
 pytest.register_assert_rewrite("tests.reference")
@@ -22,6 +25,9 @@ settings.load_profile("seeded")
 
 # The user's own cache stays out of it.
 os.environ["LANEFOLD_CACHE_DIR"] = str(Path(__file__).parents[1] / "build/cache")
+# This makes functions compile sooner. Tests that start a process of their own go without it.
+if sys.platform == "linux":
+    host_compiler.subprocess = precompiled
 
 
 def pytest_addoption(parser):

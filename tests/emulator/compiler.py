@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 import setup
+from tests import precompiled
 from tests.emulator import dialect, translate
 
 HERE = Path(__file__).parent
@@ -94,23 +95,6 @@ def library():
     return path
 
 
-def _run_compiler(*arguments, source=None):
-    command = ["g++", *COMMON_FLAGS, *KERNEL_FLAGS, "-pipe", *arguments]
-    subprocess.run(command, input=source, cwd=HERE, capture_output=True, text=True, check=True)
-
-
-def _precompiled(text, flags):
-    """A header with this text, which g++ need not parse again."""
-    header = folder() / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()}.h"
-    draft, parsed = header.with_suffix(".draft"), header.with_suffix(".h.gch")
-    with FileLock(header.with_suffix(".lock")):
-        if not parsed.exists():
-            header.write_text(text)
-            _run_compiler(*flags, "-xc++-header", header, "-o", draft)
-            draft.replace(parsed)
-    return header
-
-
 def _compile(platform, source, name, path):
     """Returns the log of a failure."""
     target = Path(f"{path}.o")
@@ -120,8 +104,12 @@ def _compile(platform, source, name, path):
         source, flags = getattr(translate, platform)(source, name)
         # Most kernels have the same text up to their configuration.
         end = max(source.find(translate.END_OF_LIBRARY), 0)
-        included = ["-include", _precompiled(source[:end], flags)]
-        _run_compiler(*flags, *included, "-xc++", "-c", "-", "-o", target, source=source[end:])
+        flags = [*COMMON_FLAGS, *KERNEL_FLAGS, "-pipe", *flags]
+        included = ["-include", precompiled.header(source[:end], flags, folder(), HERE)]
+        command = ["g++", *flags, *included, "-xc++", "-c", "-", "-o", target]
+        subprocess.run(
+            command, input=source[end:], cwd=HERE, capture_output=True, text=True, check=True
+        )
     except dialect.DialectError as error:
         return str(error)
     except subprocess.CalledProcessError as error:
