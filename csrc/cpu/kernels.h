@@ -74,11 +74,14 @@ struct Kernels {
 // Casts adjacent elements as torch does. A pair is cast only to a pair or to bool.
 using Converter = void (*)(const std::byte* from, std::byte* to, i64 count);
 
-// Each loop takes seconds to compile, so those with a mask or segments exist for fewer dtypes. This
-// is the one that they hold an element as.
-constexpr plan::Dtype wrapped_dtype(plan::Job job, plan::Dtype element) {
-  if (!plan::is_floating(plan::part_of(element))) return plan::Dtype::kLong;
-  return job == plan::Job::kReduce && plan::size_of(element) == 2 ? plan::Dtype::kFloat : element;
+// Each loop takes seconds to compile, so those that are seldom used exist for fewer dtypes. This is
+// the one that a fold's loops hold an element as. They are `wrapped` with a mask or segments.
+constexpr plan::Dtype loop_dtype(plan::Fold fold, plan::Dtype element, bool wrapped) {
+  using plan::Fold;
+  if (!plan::is_floating(plan::part_of(element))) return wrapped ? plan::Dtype::kLong : element;
+  const bool is_rare = fold == Fold::kUnboundedRecurrence || fold == Fold::kUnboundedAdjoint ||
+                       (wrapped && plan::job_of(fold) == plan::Job::kReduce);
+  return is_rare && plan::size_of(element) == 2 ? plan::Dtype::kFloat : element;
 }
 
 struct InstructionSet {

@@ -10,7 +10,7 @@ namespace lanefold::cpu {
 
 // The states of one group of lines.
 struct GroupStates {
-  static constexpr i64 kBytes = 32 << 10;
+  static constexpr i64 kBytes = 48 << 10;
   alignas(64) std::byte bytes[kBytes];
 };
 

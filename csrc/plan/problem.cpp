@@ -135,7 +135,7 @@ i64 Problem::extent(Operand operand) const {
 
 MonoidInfo describe(Fold fold, Dtype element, const Program* program, bool wide_index, bool masked,
                     bool segmented) {
-  const auto measure = []<class M, class, Job>() {
+  const auto measure = []<class M, class, Fold>() {
     return MonoidInfo{M::kLaws, sizeof(Scalar<typename M::Value>), sizeof(typename M::Value),
                       sizeof(typename M::Index), sizeof(typename M::State)};
   };

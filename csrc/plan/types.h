@@ -100,18 +100,18 @@ constexpr Job job_of(Fold fold) {
   return kJobs[static_cast<int>(fold)];
 }
 
-// Calls `visit.template operator()<M, T, job>()` with the monoid that folds elements of `dtype` on
+// Calls `visit.template operator()<M, T, fold>()` with the monoid that folds elements of `dtype` on
 // `Target`. The fold must take that dtype.
 template <class Target, class Visitor>
 LF_FN auto with_monoid(Fold fold, Dtype dtype, Visitor visit) {
   return with_type(dtype, [&]<class T>() {
     using Table = Monoids<T, Target>;
     switch (fold) {
-#define LF_CASE(name, job, takes)                                               \
-  case Fold::k##name:                                                           \
-    if constexpr (accepts(Takes::k##takes, kDtypeOf<T>)) {                      \
-      return visit.template operator()<typename Table::name, T, Job::k##job>(); \
-    }                                                                           \
+#define LF_CASE(name, job, takes)                                                 \
+  case Fold::k##name:                                                             \
+    if constexpr (accepts(Takes::k##takes, kDtypeOf<T>)) {                        \
+      return visit.template operator()<typename Table::name, T, Fold::k##name>(); \
+    }                                                                             \
     break;
       LF_FOLDS(LF_CASE)
 #undef LF_CASE

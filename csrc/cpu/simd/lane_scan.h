@@ -83,6 +83,19 @@ struct LaneScan {
     }
   }
 
+  LF_FN static bool stays_in_lower_tier(State running, V x) {
+    return all_lanes(M::is_lower(x) && running.upper == 0);
+  }
+
+  // Continues lines that have a lane each.
+  LF_FN static State append(State running, Step item) {
+    if constexpr (kTiered) {
+      if (stays_in_lower_tier(running, item.x)) [[likely]]
+        return {M::Tier::combine(running.lower, item.x), running.upper};
+    }
+    return settled(Stepper<M>::append(running, item));
+  }
+
   // Continues `running`, which every position holds, over one vector.
   LF_FN static State advance(State& running, Step item) {
     if constexpr ((M::kLaws & kSegmented) != 0) {
@@ -107,7 +120,7 @@ struct LaneScan {
       }
     }
     if constexpr (kTiered) {
-      if (all_lanes(M::is_lower(item.x) && running.upper == 0)) [[likely]]
+      if (stays_in_lower_tier(running, item.x)) [[likely]]
         return {LaneScan<typename M::Tier, kInner>::advance(running.lower, item), running.upper};
     }
     const State each = Stepper<M>::lift(item);

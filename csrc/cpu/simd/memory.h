@@ -40,16 +40,32 @@ LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
   asm volatile("");  // or GCC finds that a caller has no effect, and drops the call
 }
 
-// For columns that are swept `rows` at a time: some way along a long row, or else a later sweep.
+// How many bytes ahead to prefetch for columns that are swept `rows` at a time: some way along a
+// long row, and from its end or from a short row, into a later sweep.
 template <class T>
-LF_FN i64 prefetch_distance(const Block& block, int rows, i64 way = 1) {
-  constexpr i64 kSize = sizeof(T);
-  const i64 sweep = block.width * kSize * rows;
-  if (block.width * kSize > kPrefetchBytes || block.rows <= rows) {
-    return kPrefetchBytes / (block.rows <= 4 ? 1 : 4);
+class Lookahead {
+ public:
+  Lookahead(const Block& block, int rows, i64 way = 1) {
+    constexpr i64 kSize = sizeof(T);
+    const i64 row_bytes = block.width * kSize;
+    const i64 next_sweep = rows * block.plane[kInput].pitch * kSize * way;
+    along_ = onward_ = kPrefetchBytes / (block.rows <= 4 ? 1 : 4);
+    if (block.rows <= rows) return;
+    if (row_bytes > kPrefetchBytes) {
+      turn_ = block.width - along_ / kSize;
+      onward_ += next_sweep - row_bytes;
+    } else {
+      onward_ = (2 * kPrefetchBytes / (row_bytes * rows) + 1) * next_sweep;
+    }
   }
-  return (2 * kPrefetchBytes / sweep + 1) * rows * block.plane[kInput].pitch * kSize * way;
-}
+
+  i64 from(i64 column) const { return column < turn_ ? along_ : onward_; }
+
+ private:
+  i64 turn_ = 0;
+  i64 along_;
+  i64 onward_;
+};
 
 template <class T, int N>
 using Stored = Vector<Either<std::is_class_v<T>, Either<sizeof(T) == 1, u8, u16>, T>, N>;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cpu/simd/moderate.h"
 #include "cpu/simd/shortcuts.h"
 #include "cpu/simd/states.h"
 
@@ -81,14 +82,22 @@ struct Reduce {
       if (State state; Attempt<M>::fold(run, state)) [[likely]]
         return state;
     }
-    return RunFolder<M>::fold(run);
+    return fold(run);
+  }
+
+  static State fold(const auto& run) {
+    if constexpr (kIsBulky<M>) {
+      return fold_out_of_line<M>(run);
+    } else {
+      return RunFolder<M>::fold(run);
+    }
   }
 
   // The last elements of a row, fewer than a vector.
   State fold_edge(const Row& row, i64 offset, I position, int count) const {
     const I real = lane_numbers<I>() < splat<I>(count);
     const V x = choose(real, row.input.template load<V>(offset, count), M::padding());
-    return RunFolder<M>::fold(Run<V, I, 1>{
+    return fold(Run<V, I, 1>{
         {x}, {position}, -real, parameter, false, {kept(row, offset, x, count) & real}});
   }
 
@@ -246,30 +255,26 @@ struct Reduce {
                : fold_positions(partial[0], batches.cut.positions, batches.inner);
   }
 
-  __attribute__((noinline)) LF_LOOP static State fold_again(const Block& block, int inner,
-                                                            i64 first, I done) {
+  __attribute__((noinline)) LF_LOOP static void append_batch_again(const Block& block, int inner,
+                                                                   i64 first, State& total,
+                                                                   State state, I done) {
     const Batches batches(block, inner);
-    return Reduce(block).fold_batch(batches, Row(block).moved(batches.pitches, first),
-                                    batches.count_from(first),
-                                    [&](int k) { return inner > 1 || done[k] == 0; });
+    const State batch = Reduce(block).fold_batch(batches, Row(block).moved(batches.pitches, first),
+                                                 batches.count_from(first),
+                                                 [&](int k) { return inner > 1 || done[k] == 0; });
+    total = choose(done, state, M::combine(total, batch));
   }
 
   // The lanes that hold no line.
-  static I unused(int lanes) { return lane_numbers<I>() >= lanes; }
+  static I unused(int lanes) { return lane_numbers<I>() >= splat<I>(lanes); }
   static I unused(Whole /*all*/) { return I{}; }
 
   // Appends the batch of `count` rows from `first`, given what the usual monoid made of it.
   static void append_batch(State& total, typename Usual::State usual, const Block& block, int inner,
                            i64 first, int count) {
-    if constexpr (std::is_same_v<Usual, M>) {
-      total = M::combine(total, usual);
-    } else {
-      State state = Moderate<M>::promoted(usual);
-      const I done = Moderate<M>::suffices(usual) | unused(count * inner);
-      if (!all_lanes(done)) [[unlikely]]
-        state = choose(done, state, fold_again(block, inner, first, done));
-      total = M::combine(total, state);
-    }
+    append_moderately<M>(
+        total, unused(count * inner), [&](auto before) { return Usual::combine(before, usual); },
+        [&](auto state, I done) { append_batch_again(block, inner, first, total, state, done); });
   }
 
   // These two loops fold for `Full`, the `Reduce` whose states they are given.
@@ -333,7 +338,7 @@ struct Reduce {
     Pitches down;
     Pitches next_layer;
     i64 first_position;
-    i64 ahead;
+    Lookahead<typename In::Element> lookahead;
 
     explicit Columns(const Block& block)
         : reduce(block),
@@ -341,10 +346,11 @@ struct Reduce {
           down(block, &Plane::pitch),
           next_layer(block, &Plane::layer_pitch),
           first_position(block.position),
-          ahead(prefetch_distance<typename In::Element>(block, kRun)) {}
+          lookahead(block, kRun) {}
 
     template <bool kWhole>
     State append(State total, auto strip) const {
+      const i64 ahead = lookahead.from(strip.offset);
       const auto append_run = [&]<int N>(i64 row) {
         const Row from = top.moved(next_layer, strip.layer).moved(down, row);
         LF_UNROLL
@@ -364,25 +370,19 @@ struct Reduce {
   };
 
   template <bool kWhole, class Count>
-  __attribute__((noinline)) LF_LOOP static void append_again(const Block& block, State& total,
-                                                             Strip<Count> strip, State state,
-                                                             I done) {
+  __attribute__((noinline)) LF_LOOP static void append_strip_again(const Block& block, State& total,
+                                                                   Strip<Count> strip, State state,
+                                                                   I done) {
     total = choose(done, state, Columns(block).template append<kWhole>(total, strip));
   }
 
   template <bool kWhole, class Count>
   static void append_strip(const Block& block, const auto& columns, State& total,
                            Strip<Count> strip) {
-    if constexpr (std::is_same_v<Usual, M>) {
-      total = columns.template append<kWhole>(total, strip);
-    } else {
-      const auto usual = columns.template append<kWhole>(Moderate<M>::demoted(total), strip);
-      const I done =
-          (Moderate<M>::is_unscaled(total) & Moderate<M>::suffices(usual)) | unused(strip.lanes);
-      if (!all_lanes(done)) [[unlikely]]
-        return append_again<kWhole>(block, total, strip, Moderate<M>::promoted(usual), done);
-      total = Moderate<M>::promoted(usual);
-    }
+    append_moderately<M>(
+        total, unused(strip.lanes),
+        [&](auto before) { return columns.template append<kWhole>(before, strip); },
+        [&](auto state, I done) { append_strip_again<kWhole>(block, total, strip, state, done); });
   }
 
   LF_LOOP static void columns(const Block& block, void* states, const void* /*carries*/) {

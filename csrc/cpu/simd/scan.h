@@ -193,7 +193,7 @@ struct Scan {
     const i64 vectors = (width + kWidth - 1) / kWidth;
     const i64 sweep = vectors <= 2 ? 16 * kRowsAtOnce : kRowsAtOnce;
     const i64 way = options.reverse ? -1 : 1;
-    const i64 ahead = prefetch_distance<T>(block, kRowsAtOnce, way);
+    const Lookahead<T> lookahead(block, kRowsAtOnce, way);
     const Pitches pitches(block, &Plane::pitch, way);
     for (i64 layer = 0; layer < block.layers; ++layer) {
       for (i64 done = 0; done < block.rows; done += sweep) {
@@ -208,11 +208,12 @@ struct Scan {
           State running = static_cast<State*>(states)[index];
           I position = first_position;
           Row row = top;
+          const i64 ahead = lookahead.from(offset);
           for (i64 k = rows; k > 0; --k, position += 1, row.advance(pitches)) {
             row.prefetch_all(offset, ahead);
             const Step item = row.read(offset, lanes, position, as_is);
             State shown = running;
-            running = LaneScan<M, 1>::settled(Stepper<M>::append(running, item));
+            running = LaneScan<M, 1>::append(running, item);
             if (!options.writes) [[unlikely]]
               continue;
             if (options.exclusive) [[unlikely]] {

@@ -1,7 +1,7 @@
 // Cheaper ways to reduce, which only the CPU has a use for.
 #pragma once
 
-#include "cpu/simd/intrinsics.h"
+#include "cpu/simd/states.h"
 #include "monoids/table.h"
 
 namespace lanefold::cpu::LF_ISA {
@@ -23,41 +23,22 @@ struct Brief<Mapped<X, M, Function>> : Brief<M> {
   using Monoid = Mapped<X, typename Brief<M>::Monoid, Function>;
 };
 
-// A monoid that does for elements of a moderate size, and the ways between its state and M's. A
-// state can be `demoted` if it `is_unscaled`, and is right if it then `suffices`.
+// Whether a run takes so much code that the loops should call one copy of it.
 template <class M>
-struct Moderate {
-  using Monoid = M;
-};
-template <class Terms, class I>
-  requires requires { typename Terms::template Unscaled<I>; }
-struct Moderate<ScaledSum<Terms, I>> {
-  using Monoid = typename Terms::template Unscaled<I>;
-  using V = Part<typename Terms::Element>;
-
-  static ScaledTotal<V> promoted(Twofold<V> sum) { return {sum, V{}}; }
-  static Twofold<V> demoted(ScaledTotal<V> total) { return total.sum; }
-  static I is_unscaled(ScaledTotal<V> total) {
-    return total.exponent == 0 || total.exponent == ScaledSum<Terms, I>::identity().exponent;
-  }
-  static I suffices(Twofold<V> sum) { return Terms::suffices(sum); }
-};
-template <class X, class M, class Function>
-struct Moderate<Mapped<X, M, Function>> : Moderate<M> {
-  using Monoid = Mapped<X, typename Moderate<M>::Monoid, Function>;
-};
+inline constexpr bool kIsBulky = false;
+template <class X, class I>
+inline constexpr bool kIsBulky<ScaledSum<Powers<X>, I>> = true;
+template <class V, class I, class F>
+inline constexpr bool kIsBulky<ComplexProduct<V, I, F>> = true;
+template <class V, class M>
+inline constexpr bool kIsBulky<Mapped<Pair<V>, M, Magnitude>> = true;
 template <class M>
-struct Moderate<Masked<M>> {
-  using Inner = Moderate<M>;
-  using Monoid = Masked<typename Inner::Monoid>;
-  using Scaled = typename Masked<M>::State;
-  using Unscaled = typename Monoid::State;
+inline constexpr bool kIsBulky<Masked<M>> = kIsBulky<M>;
 
-  static Scaled promoted(Unscaled s) { return {Inner::promoted(s.inner), s.count}; }
-  static Unscaled demoted(Scaled s) { return {Inner::demoted(s.inner), s.count}; }
-  static typename M::Index is_unscaled(Scaled s) { return Inner::is_unscaled(s.inner); }
-  static typename M::Index suffices(Unscaled s) { return Inner::suffices(s.inner); }
-};
+template <class M, class R>
+__attribute__((noinline)) LF_LOOP typename M::State fold_out_of_line(const R& run) {
+  return RunFolder<M>::fold(run);
+}
 
 // `fold` gives the state of a run, if it returns true.
 template <class M>

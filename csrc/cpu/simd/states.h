@@ -87,17 +87,19 @@ template <template <class, class, class> class Loops, template <class> class Wra
           plan::Job kJob>
 const Kernels& look_up(plan::Fold fold, plan::Dtype dtype, bool wrapped) {
   return *plan::with_monoid<Target>(
-      fold, wrapped ? wrapped_dtype(kJob, dtype) : dtype,
-      [=]<class M, class T, plan::Job kItsJob>() {
+      fold, loop_dtype(fold, dtype, wrapped), [=]<class M, class T, plan::Fold kFold>() {
+        constexpr auto kHasLoops = [](bool is_wrapped) {
+          return plan::job_of(kFold) == kJob &&
+                 loop_dtype(kFold, plan::kDtypeOf<T>, is_wrapped) == plan::kDtypeOf<T>;
+        };
         const Kernels* found = nullptr;
-        if constexpr (kItsJob == kJob) {
+        if constexpr (kHasLoops(false)) {
           static constexpr Kernels kBare = Loops<M, Input<T>, Output<M, T>>::kernels();
           found = &kBare;
-          if constexpr (wrapped_dtype(kJob, plan::kDtypeOf<T>) == plan::kDtypeOf<T>) {
-            static constexpr Kernels kWrapped =
-                Loops<Wrapper<M>, Input<T>, Output<M, T>>::kernels();
-            if (wrapped) found = &kWrapped;
-          }
+        }
+        if constexpr (kHasLoops(true)) {
+          static constexpr Kernels kWrapped = Loops<Wrapper<M>, Input<T>, Output<M, T>>::kernels();
+          if (wrapped) found = &kWrapped;
         }
         return found;
       });
