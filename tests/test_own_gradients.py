@@ -1,5 +1,7 @@
 """Gradients of users' functions match a plain loop's, and they pass through torch's transforms."""
 
+import io
+import math
 from functools import partial
 
 import lanefold
@@ -200,6 +202,44 @@ def test_export_with_out(backend, strict):
 
     xs = tuple(x.detach() for x in leaves(RECURRENCE.draw((2, 9)), backend))
     assert_same(torch.export.export(Model(), xs, strict=strict).module()(*xs), Model()(*xs))
+
+
+@on_hardware
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_is_saved_and_loaded(backend, strict):
+    """Its lists of numbers are empty, or mix integers with floats."""
+    scale, step = 0.375, 2**53 + 1
+
+    def best(a, b):
+        return torch.maximum(a[0], b[0]), torch.minimum(a[1], b[1])
+
+    class Model(torch.nn.Module):
+        def forward(self, a, b):
+            return (
+                lanefold.map_reduce(lambda v: v * v, "sum", a, dim=1),
+                lanefold.scan(RECURRENCE.combine, (a, b), 1, identity=(1, 0.0))[1],
+                *lanefold.reduce(
+                    best,
+                    a,
+                    1,
+                    identity=(-math.inf, 2**63 - 1),
+                    map=lambda v: (v * scale, (v > 0).long() + step),
+                ),
+            )
+
+    def reloaded(program):
+        torch.export.save(program, file := io.BytesIO())
+        file.seek(0)
+        return torch.export.load(file).module()
+
+    variables = leaves(RECURRENCE.draw((2, 9)), backend)
+    xs = tuple(x.detach() for x in variables)
+    program = torch.export.export(Model(), xs, strict=strict)
+    found, expected = reloaded(program)(*variables), Model()(*variables)
+    assert_same(found, expected)
+    compare(found[1:2], expected[1:2], variables)
+    assert_same(reloaded(program.run_decompositions())(*xs), Model()(*xs))
 
 
 @on_hardware

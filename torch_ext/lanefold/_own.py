@@ -1,5 +1,6 @@
 """Scans and reductions with functions of your own."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
@@ -13,7 +14,7 @@ from lanefold._calls import as_tensor, copied_into
 from lanefold._library import ops
 from lanefold._programs import associativity, tracing
 from lanefold._programs.call import Call, Operands
-from lanefold._programs.expressions import Number
+from lanefold._programs.expressions import Number, dumps
 from lanefold._programs.operators import fold
 from lanefold._programs.source import TYPES
 from lanefold._types import Dims, MinMax, ValuesIndices
@@ -121,14 +122,37 @@ def _check_associative(
         raise ValueError(objection)
 
 
+def _as_text(call: Call) -> tuple[Any, Any, str]:
+    """The functions and the identity. Under Dynamo the functions are text already."""
+    if torch.compiler.is_dynamo_compiling():
+        from lanefold._programs import under_compile
+
+        return call.combine, call.map, under_compile.as_text(call.identity)
+    count = call.combine.numbers if call.combine else 0
+    return (
+        call.combine and dumps(call.combine, call.numbers[:count]),
+        call.map and dumps(call.map, call.numbers[count:]),
+        json.dumps(call.identity),
+    )
+
+
 def _fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> Sequence[Tensor]:
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
-    if torch.compiler.is_dynamo_compiling():
-        results: Sequence[Tensor] = ops._traced(
-            *(call.op, call.combine, call.map, call.identity, call.dim, call.keepdim),
-            *(operands.inputs, operands.initial, operands.flags, operands.offsets),
-            **call.options,
+    rest = (
+        call.dim,
+        call.keepdim,
+        operands.inputs,
+        operands.initial,
+        operands.flags,
+        operands.offsets,
+    )
+    results: Sequence[Tensor]
+    if torch.compiler.is_exporting():
+        results = ops._traced.text(call.op, *_as_text(call), *rest, **call.options)
+    elif torch.compiler.is_dynamo_compiling():
+        results = ops._traced.default(
+            call.op, call.combine, call.map, call.identity, *rest, **call.options
         )
     else:
         results = fold(call, operands)

@@ -1,5 +1,6 @@
 """One call of `scan`, `reduce` or `map_reduce`, from its traced functions to the kernels."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,20 +66,25 @@ class Call:
             drops_nan = self.combine is not None or not (dtype is None or dtype.is_floating_point)
             options = {**options, "ignore_nan": not drops_nan}
         program = self._program(operands, drops_nan)
+        numbers: Sequence[Number] | str = [self.numbers[k] for k in program.numbers]
+        identity: Sequence[Number] | str = self.identity
+        run = _run
+        if torch.compiler.is_exporting():  # which has no `outs`
+            run, numbers, identity = ops._run.text, json.dumps(numbers), json.dumps(identity)
         args = (
             self.op,
             program.source,
             operands.inputs,
-            [self.numbers[k] for k in program.numbers],
+            numbers,
             self.dim,
             self.keepdim,
             operands.initial,
             operands.flags,
             operands.offsets,
-            self.identity,
+            identity,
         )
         if outs is None:
-            results: list[Tensor] = _run(*args, **options)
+            results: list[Tensor] = run(*args, **options)
             return results
         states = _run_into(*args, **options, out=outs)
         torch.autograd.graph.increment_version(outs)

@@ -1,6 +1,7 @@
 """What autograd and torch.compile see of a call."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -134,6 +135,21 @@ def _fake(
     return [*(torch.empty_like(like, dtype=dtype) for dtype in dtypes), *states]
 
 
+def _text_schema(op: Any) -> str:
+    return str(op._schema).replace("(", ".text(", 1).replace("Scalar[]", "str")
+
+
+def _reading_text(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel of `op`, for its overload `text`."""
+    are_text = [str(x.type) == "List[number]" for x in op._schema.arguments]
+
+    def read(*args: Any, **options: Any) -> Any:
+        pairs = zip(args, are_text, strict=False)
+        return kernel(*(json.loads(x) if is_text else x for x, is_text in pairs), **options)
+
+    return read
+
+
 _library = torch.library.Library("lanefold", "FRAGMENT")
 _library.define("_compile(str source, str flags, str path) -> str?")
 _library.impl("_compile", compile_library, "CompositeExplicitAutograd")
@@ -147,3 +163,17 @@ _library.define(
 )
 _library.impl("_traced", _traced, "CompositeImplicitAutograd")
 torch.library.register_fake("lanefold::_run", _fake, lib=_library)
+
+# torch.export cannot save a Scalar[] that is empty, or of several types. These take each as JSON.
+_library.define(_text_schema(ops._traced.default), tags=[torch.Tag.pt2_compliant_tag])
+_library.impl(
+    "_traced.text", _reading_text(ops._traced.default, _traced), "CompositeImplicitAutograd"
+)
+_library.define(_text_schema(ops._run.default), tags=[torch.Tag.pt2_compliant_tag])
+_library.impl(
+    "_run.text", _reading_text(ops._run.default, ops._run.default), "CompositeExplicitAutograd"
+)
+_library.impl("_run.text", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(
+    "lanefold::_run.text", _reading_text(ops._run.default, _fake), lib=_library
+)

@@ -5,17 +5,19 @@ graph its operations and Dynamo's guards all that it reads. The operations are t
 that graph, and die there.
 """
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.comptime import comptime
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.node import map_arg
 from torch.fx.proxy import TraceError
 
 from lanefold._programs import associativity
-from lanefold._programs.expressions import dumps, loads
+from lanefold._programs.expressions import Number, dumps, loads
 from lanefold._programs.tracing import Positions, flattened, literals_of, trace_anew
 
 _found: list[str] = []  # Dynamo compiles one frame at a time
@@ -93,6 +95,16 @@ def objection(combine: str, map: str | None, starts_at_zero: tuple[bool, ...]) -
     combining, numbers = loads(combine)
     mapping, more = loads(map) if map else (None, [])
     return associativity.objection(combining, mapping, numbers + more, starts_at_zero)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _json(numbers: tuple[Number, ...]) -> str:
+    return json.dumps(numbers)
+
+
+def as_text(numbers: Sequence[Number]) -> str:
+    text: str = _json(tuple([guard_scalar(x) for x in numbers]))
+    return text
 
 
 def trace(
