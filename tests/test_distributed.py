@@ -1,7 +1,9 @@
 """lanefold.distributed gives what one process gives on the whole tensor."""
 
+import contextlib
 import itertools
 import math
+from functools import partial
 from unittest import mock
 
 import lanefold
@@ -22,6 +24,11 @@ CUTS = {
     3: [[3, 0, 6], [1, 8, 0]],
     4: [[0, 2, 6, 1], [5, 0, 0, 4]],
 }
+SCAN_OPTIONS = [
+    subset
+    for size in range(5)
+    for subset in itertools.combinations(("reverse", "exclusive", "initial", "reset"), size)
+]
 worlds = pytest.mark.parametrize("world", CUTS)
 
 
@@ -29,8 +36,8 @@ def as_list(results):
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
-def check(op, lengths, operands, dim=1, options=None, weigh=torch.randn, **tolerance):
-    """Compares values and gradients. Operands and masks are sharded on the first of `dim`."""
+def check(op, lengths, operands, dim=1, options=None, weigh=torch.randn, values=True, **tolerance):
+    """Compares gradients, and `values`. Operands and masks are sharded on the first of `dim`."""
     options, axis = options or {}, dim if isinstance(dim, int) else dim[0]
 
     def mine(x):
@@ -52,7 +59,9 @@ def check(op, lengths, operands, dim=1, options=None, weigh=torch.randn, **toler
         if not pairs:
             return {}
         outputs, weights = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, list(leaves.values()), weights, materialize_grads=True)
+        found = torch.autograd.grad(outputs, list(leaves.values()), weights, materialize_grads=True)
+        # A complex number that has overflowed may have NaN in either part.
+        return [g.where(g.isfinite(), math.nan) if g.is_complex() else g for g in found]
 
     part = mine if op in (*SCANS, "linear_recurrence") else lambda x: x
     (whole, whole_leaves), (found, leaves) = (
@@ -62,8 +71,11 @@ def check(op, lengths, operands, dim=1, options=None, weigh=torch.randn, **toler
     weights = [weigh(r.shape).to(r.dtype) for r in whole]
     expected = zip(whole_leaves, gradients(whole, whole_leaves, weights), strict=False)
     torch.testing.assert_close(
-        (found, list(gradients(found, leaves, map(part, weights)))),
-        (list(map(part, whole)), [g if key == "initial" else mine(g) for key, g in expected]),
+        (found * values, list(gradients(found, leaves, map(part, weights)))),
+        (
+            list(map(part, whole)) * values,
+            [g if key == "initial" else mine(g) for key, g in expected],
+        ),
         equal_nan=True,
         msg=lambda message: f"{op} {lengths} {list(options)} {operands[-1].dtype}: {message}",
         **tolerance,
@@ -77,10 +89,8 @@ def draw(dtype=torch.float64, shape=(3, 9, 2)):
 
 
 def scans(world):
-    names = "reverse", "exclusive", "initial", "reset"
-    subsets = [subset for size in range(5) for subset in itertools.combinations(names, size)]
     for op in [*SCANS, "linear_recurrence"]:
-        for number, subset in enumerate(subsets):
+        for number, subset in enumerate(SCAN_OPTIONS):
             given = {"initial": draw(shape=(2,)), "reset": torch.rand(3, 9, 1) < 0.2}
             operands = [draw() for _ in range(1 + (op == "linear_recurrence"))]
             check(
@@ -90,6 +100,49 @@ def scans(world):
                 1,
                 {name: given.get(name, True) for name in subset},
             )
+    if world > 1:
+        far_carries(CUTS[world][0], SCAN_OPTIONS[world - 2 :: 3])
+
+
+def as_on_a_gpu():
+    """Takes the paths that look at no value."""
+    return mock.patch.object(torch.Tensor, "is_cpu", False)
+
+
+def far_gains(dtype):
+    """Lines of 9 whose running products leave the range, and one whose products do not."""
+    step = 900 if dtype.to_real() == torch.float64 else 100
+    signs = torch.tensor([[-1, -1, -1, -1, 0, 1, 1, 1, 1], [-1, -1, 1, 1, 1, 1, 0, -1, -1]])
+    gains = (torch.cat([signs, -signs, signs[:1] * 0]).double() * step).exp2()
+    return gains.to(dtype) * (1j if dtype.is_complex else -1)
+
+
+def far_carries(lengths, subsets):
+    """Carries and their gradients leave the range. One process may lose the results."""
+    dtypes = itertools.cycle([torch.bfloat16, torch.float64, torch.complex128, torch.complex64])
+    for subset, dtype in zip(subsets, dtypes, strict=False):
+        gains, reverse = far_gains(dtype), "reverse" in subset
+        first = torch.arange(9) == (8 if reverse else 0)
+        reset = (torch.arange(9) == (7 if reverse else 1)) & (torch.arange(5)[:, None] % 2 == 0)
+        given = {"initial": torch.full((5,), 2, dtype=dtype), "reset": reset}
+        options = {name: given.get(name, True) for name in subset}
+        terms = (first | reset).to(dtype) * (1 if "initial" in subset else 3)
+
+        for operands, paths in itertools.product(
+            ([gains], [gains, terms * gains]), (contextlib.nullcontext, as_on_a_gpu)
+        ):
+            with paths():
+                check(
+                    "cumprod" if len(operands) == 1 else "linear_recurrence",
+                    lengths,
+                    operands,
+                    1,
+                    options,
+                    first.flip(0).expand,
+                    values=False,
+                    rtol=2 * torch.finfo(dtype).eps,
+                    atol=0,
+                )
 
 
 def reductions(world):
@@ -123,9 +176,14 @@ def dtypes():
         check(op, lengths, [draw() > 0])
     for op in ("cumsum", "cumprod", "sum", "prod", "mean", "vector_norm"):
         check(op, lengths, [draw(torch.complex128)])
+        check(op, lengths, [draw(torch.complex128, (9,))], 0)
     for op in ("cumsum", "cumprod", "sum", "prod"):
         check(op, lengths, [draw(torch.int64)], options={"dtype": torch.float32})
         check(op, lengths, [draw(torch.int64)], options={"dtype": torch.int8})
+        # The gradient of a wider input need not fit the dtype that it was cast to.
+        x = torch.tensor([[2.0**-10] * 2 + [2.0**10] * 2 + [1] * 5])
+        weigh = partial(torch.full, fill_value=2.0**14)
+        check(op, lengths, [x], 1, {"dtype": torch.float16}, weigh, values=False)
     check("linear_recurrence", lengths, [draw(torch.complex64), draw(torch.float32)])
     check("cummin", lengths, [draw()], options={"indices": False, "initial": 0.25})
     x = draw(torch.float16)
@@ -205,10 +263,66 @@ def extreme_values():
     # The first shard starts from 0, whatever the product of its gains is.
     gains = x.new_tensor([[0, math.inf, 1.5, 1.5]])
     check("linear_recurrence", [2, 0, 2], [gains, torch.ones_like(x)])
+    infinite_gains(rows(0, 1.5, -2, math.inf))
+
+
+def infinite_gains(gains):
+    for lengths, reverse in (([1, 0, 3], False), ([1, 2, 1], False), ([1, 2, 1], True)):
+        terms = torch.ones_like(gains).index_fill(1, torch.tensor([2, 3]), 0.5)
+        for op, operands in {"cumprod": [gains], "linear_recurrence": [gains, terms]}.items():
+            options = {"dim": 1, "reverse": reverse, "initial": -1.0}
+            shards = [x.split(lengths, 1)[dist.get_rank()] for x in operands]
+            whole = getattr(lanefold, op)(*operands, **options)
+            torch.testing.assert_close(
+                getattr(lanefold.distributed, op)(*shards, **options),
+                whole.split(lengths, 1)[dist.get_rank()],
+                equal_nan=True,
+            )
+    # A zero stops an infinity on the way to a gradient.
+    check("cumprod", [2, 1, 1], [gains.new_tensor([[0, math.inf, 2, 3], [2, 3, math.inf, 0]])])
+
+    # The carry cancels a term that the middle shard's gains would have overflowed.
+    a, b = gains.new_tensor([[0, -1, 1e200, 1e200, 1], [1, 1, 0, 0, 7]]).split([1, 3, 1], 1)[
+        dist.get_rank()
+    ]
+    assert lanefold.distributed.linear_recurrence(a, b, 0)[-1] == [1, 0, 7][dist.get_rank()]
 
 
 def test_extreme_values_spoil_no_more_than_in_one_process():
     on_ranks(3, extreme_values)
+
+
+def returning_products():
+    """A product comes back from any distance."""
+
+    def mine(x):
+        return x.chunk(3)[dist.get_rank()]
+
+    for dtype, paths in itertools.product(
+        (torch.float16, torch.float32, torch.float64), (contextlib.nullcontext, as_on_a_gpu)
+    ):
+        for exponents in ([-3, 1, 2], [3, -1, -2]):
+            logs = torch.tensor(exponents, dtype=torch.float64).repeat_interleave(1000)
+            x, last = mine(logs.exp2().to(dtype)).requires_grad_(), torch.arange(3000) == 2999
+            with paths():
+                result = lanefold.distributed.cumprod(x, 0)
+                (gradient,) = torch.autograd.grad(result, x, mine(last).to(dtype))
+            assert torch.equal(result, mine(logs.cumsum(0).exp2().to(dtype)))
+            assert torch.equal(gradient, 1 / x)
+
+    # A broadcast gain gets this shard's part. Of these two lines, one stays in range.
+    gain = torch.tensor(2.0 ** [-3, 1, 2][dist.get_rank()], requires_grad=True)
+    terms = torch.zeros(3000, 2)
+    terms[0, 0] = terms[-2, 1] = 1
+    result = lanefold.distributed.linear_recurrence(gain, mine(terms), 0)
+    (gradient,) = torch.autograd.grad(result, gain, mine(last)[:, None].expand(-1, 2).float())
+    assert gradient == [999 * 64, 1000 * 4, 1000 * 2 + 1][dist.get_rank()]
+
+    small = 2.0**-900
+    x = torch.tensor([0, small, small, 1 / small, 0, math.nan, 1, 1, 1], dtype=torch.float64)
+    result = lanefold.distributed.cumprod(mine(x), 0, reset=mine(torch.arange(9) == 1))
+    expected = x.new_tensor([0, small, 0, small, 0, *[math.nan] * 4])
+    torch.testing.assert_close(result, mine(expected), rtol=0, atol=0, equal_nan=True)
 
 
 def whole_range():
@@ -239,6 +353,17 @@ def whole_range():
         close("var", [offset, offset + 1, offset + 1, offset + 7], dtype=dtype)
     for order in (2, 100, -2):
         close("vector_norm", [3e19, 4e19, 4e19, 3e19], [3e-25] * 4, [3e38] * 4, ord=order)
+
+    largest, tiny = torch.finfo(torch.float64).max, 2.0**-1070
+    for order in (2, 3, 0.5, -0.5, -2):
+        huge, small = [largest, largest / 2, largest / 3, largest], [tiny, 3 * tiny, tiny, 5 * tiny]
+        close("vector_norm", huge, small, [1, 2, 3, 4], dtype=torch.float64, ord=order)
+        with as_on_a_gpu():
+            close("vector_norm", huge, small, [1, 2, 3, 4], dtype=torch.float64, ord=order)
+    close("vector_norm", [largest, 0, largest, 1j * largest], dtype=torch.complex128)
+    # A shard's norm is subnormal, and the whole is not.
+    close("vector_norm", [tiny, 3 * tiny, tiny, 2.0**-1021], dtype=torch.float64, ord=0.25)
+    returning_products()
 
     def mean(*shards, of=torch.float32, **options):
         shard = torch.tensor(shards[dist.get_rank()], dtype=of)

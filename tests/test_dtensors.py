@@ -79,6 +79,11 @@ def details():
     assert (count, state.placements) == (0, (Shard(0),))
     assert torch.equal(state.full_tensor(), lanefold.sum(whole, 1, offsets=offsets).double())
 
+    seesaw = torch.tensor([1e-25, 1e-25, 1e25, 1e25], dtype=torch.bfloat16)
+    gains = distribute_tensor(seesaw, mesh, [Shard(0)]).requires_grad_()
+    lanefold.cumprod(gains, 0).full_tensor()[-1].backward()
+    torch.testing.assert_close(gains.grad.full_tensor(), seesaw.flip(0), rtol=0.02, atol=0)
+
     out = torch.empty_like(sums)
     assert lanefold.cumsum(x, 0, out=out) is out
     assert torch.equal(out.full_tensor(), whole.cumsum(0))

@@ -1,6 +1,7 @@
 """What passes between ranks: a check that they agree, and then each one's states."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,10 +18,9 @@ T = TypeVar("T")
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:
     """Each row of dim 0 of all the tensors as bytes, with each tensor's aligned for any dtype."""
-    rows = [
-        x.resolve_conj().contiguous().view(-1).view(torch.uint8).view(len(x), x[0].nbytes)
-        for x in tensors
-    ]
+    # `contiguous` would leave a single element its stride, which a view as bytes refuses.
+    dense = [x.resolve_conj().clone(memory_format=torch.contiguous_format) for x in tensors]
+    rows = [x.view(-1).view(torch.uint8).view(len(x), x[0].nbytes) for x in dense]
     return torch.cat([torch.constant_pad_nd(row, (0, -row.shape[1] % 16)) for row in rows], 1)
 
 
@@ -49,6 +49,10 @@ class Ranks:
         for group in self.groups:
             rank = rank * dist.get_world_size(group) + dist.get_rank(group)
         return rank
+
+    def in_order(self, reverse: bool) -> range:
+        """The ranks, in the direction of travel."""
+        return range(math.prod(map(dist.get_world_size, self.groups)))[:: -1 if reverse else 1]
 
     def gather_rows(self, rows: Tensor) -> Tensor:
         for group in reversed(self.groups):

@@ -1,101 +1,116 @@
-"""Carries products and recurrences from rank to rank, and their gradients back.
+"""Scans a shard of a product or a recurrence from its carry, and relays the gradients back.
 
-The gradient of a carry is a recurrence too, from the other end and with the same gains. A shard's
-own totals are not differentiated, as they may overflow where no result does.
+The gradient of a gain is that of its h, times the h before it. Either may leave the range where
+their product does not. So the backward pass finds each carry again with its exponent apart, and
+likewise its gradient, which is a recurrence from the other end with the same gains.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lanefold._library import ops
 from lanefold._sharding.exchange import Ranks
-from lanefold._sharding.states import Split, refuse_second_derivative, scaled
+from lanefold._sharding.split import Split, recurrence
+from lanefold._sharding.states import may_hold, refuse_second_derivative
+from lanefold._sharding.steps import Course, Lines, Steps
 
 
-def times_gains(carry: Tensor, fraction: Tensor, exponent: Tensor) -> Tensor:
-    start, shift = Split.of(carry)
-    return scaled(fraction * start, exponent.real + shift).to(carry.dtype)
+def _over_ranks(gains: Split, totals: Split, first: Split, reverse: bool) -> Split:
+    """`first`, and the h after each rank in the direction of travel."""
 
+    def after(edge: Tensor, stacked: Tensor) -> Tensor:
+        return torch.cat([edge[None], stacked.flip(0) if reverse else stacked])
 
-def over_shard(
-    carry: Tensor, headed: Tensor | None, fraction: Tensor, exponent: Tensor, total: Tensor
-) -> Tensor:
-    """Where a recurrence ends that would end in `total` if it started from 0."""
-    alone = carry == 0 if headed is None else (carry == 0) | headed
-    return torch.where(alone, total, times_gains(carry, fraction, exponent) + total)
+    fractions, exponents = map(after, first, gains)
+    terms, sizes = map(after, first, totals)
+    # Against a unit that follows the gains' exponents, their fractions are the whole gains.
+    units = ops.cumsum(exponents, 0)
+    return recurrence(fractions, terms, sizes - units, 0).shifted(units)
 
 
 @dataclass(frozen=True)
 class Relay:
-    """The tensors have an entry for each rank: the product of its gains, and if it has a reset."""
+    """This rank's shard takes h to gain h + total."""
 
     ranks: Ranks
-    scan: Callable[..., tuple[Tensor, Tensor]]
-    reverse: bool
-    fractions: Tensor
-    exponents: Tensor
-    headed: Tensor | None
+    course: Course
+    gain: Split
+    total: Split
+    is_damped: Tensor  # the lines in which no gain or h, on any rank, can magnify an underflow
 
     def __call__(
-        self, carry: Tensor, reset: Tensor | None, start: Tensor, *operands: Tensor
+        self, result: Tensor, start: Tensor, reset: Tensor | None, *operands: Tensor
     ) -> Tensor:
-        """Scans on from `carry`. The first rank's is `start`, which gets the gradient."""
-        result: Tensor = _relayed(self, carry, reset, start, *operands)
-        return result
+        """`result` with its gradient. `start` is the first rank's carry."""
+        relayed: Tensor = _relayed(self, [result], start, reset, *operands)
+        return relayed
 
-    def onward(
-        self, carry: Tensor, reset: Tensor | None, *operands: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        return self.scan(
-            *operands, initial=carry, reset=reset, reverse=self.reverse, return_state=True
+    def ends(self, start: Tensor, of_carry: Split) -> tuple[Split, Split, Split]:
+        """This shard's carry, and the whole gradients of the state it hands on and of `start`."""
+        own = map(torch.stack, zip(self.gain, self.total, of_carry, strict=True))
+        gains, totals, parts = map(Split, *(x.unbind(1) for x in self.ranks.gather(*own)))
+        reverse, first = self.course.reverse, Split.of(start)
+        carries = _over_ranks(gains, totals, first, reverse)
+        gradients = _over_ranks(gains.conj(), parts, first.map(torch.zeros_like), not reverse)
+        place = self.ranks.in_order(reverse).index(self.ranks.rank)
+        return (
+            carries.map(lambda x: x[place]),
+            gradients.map(lambda x: x[-2 - place]),
+            gradients.map(lambda x: x[-1]),
         )
 
-    def back(self, of_carry: Tensor) -> tuple[Tensor, Tensor]:
-        """From this shard's part, the whole gradients of `start` and of the state it hands on."""
-        (parts,) = self.ranks.gather(of_carry)
-        of_start = of_state = torch.zeros_like(of_carry)
-        for k in range(len(parts))[:: 1 if self.reverse else -1]:
-            if k == self.ranks.rank:
-                of_state = of_start
-            headed = None if self.headed is None else self.headed[k]
-            of_start = over_shard(
-                of_start, headed, self.fractions[k].conj(), self.exponents[k], parts[k]
-            )
-        return of_start, of_state
+
+def _plain_gradients(
+    steps: Steps, g: Tensor, carry: Tensor, of_state: Tensor, wanted: Sequence[bool]
+) -> list[Tensor]:
+    """Those of the operands that are wanted, from the operator itself."""
+    operands = [x.detach().requires_grad_(w) for x, w in zip(steps.operands, wanted, strict=True)]
+    with torch.enable_grad():
+        results = Steps(steps.course, steps.reset, *operands).scan(carry, steps.course.exclusive)
+    leaves = [x for x in operands if x.requires_grad]
+    return list(torch.autograd.grad(results, leaves, (g, of_state)))
+
+
+def _gradients(
+    steps: Steps, g: Tensor, carry: Split, of_state: Split, wanted: Sequence[bool]
+) -> list[Tensor]:
+    doubtful = steps.doubtful_gradients(carry, of_state)
+
+    def plain(g: Tensor, *ends: Split) -> list[Tensor]:
+        carry, of_state = (end.rounded(steps.course.state_dtype) for end in ends)
+        return _plain_gradients(steps, g, carry, of_state, wanted)
+
+    if not may_hold(doubtful):
+        return plain(g, carry, of_state)
+    careful = Lines(steps, doubtful).gradients(g, carry, of_state, wanted)
+    if not doubtful.is_cpu or doubtful.all():
+        return careful
+    rest = g.masked_fill(doubtful.unsqueeze(steps.course.dim), 0)
+    others = plain(rest, carry.zeroed(doubtful), of_state.zeroed(doubtful))
+    return [*map(torch.add, careful, others)]
 
 
 class _Relayed(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        relay: Relay,
-        carry: Tensor,
-        reset: Tensor | None,
-        start: Tensor,
-        *operands: Tensor,
-    ) -> Tensor:
+    def forward(ctx: Any, relay: Relay, result: list[Tensor], *tensors: Tensor) -> Tensor:
+        """The result comes in a list, as autograd would make a view of a tensor that it saw."""
         ctx.relay = relay
-        ctx.save_for_backward(carry, reset, *operands)
-        return relay.onward(carry, reset, *operands)[0]
+        ctx.save_for_backward(*tensors)
+        return result.pop()
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        carry, reset, *operands = ctx.saved_tensors
-        carry, wanted = carry.detach().requires_grad_(), ctx.needs_input_grad[4:]
-        operands = [
-            x.detach().requires_grad_(want) for x, want in zip(operands, wanted, strict=True)
-        ]
-        with torch.enable_grad():
-            results = ctx.relay.onward(carry, reset, *operands)
-        (of_carry,) = torch.autograd.grad(results[0], carry, g, retain_graph=True)
-        of_start, of_state = ctx.relay.back(of_carry)
-        leaves = [x for x in operands if x.requires_grad]
-        found = iter(torch.autograd.grad(results, leaves, (g, of_state)) if leaves else ())
-        return None, None, None, of_start, *(next(found) if want else None for want in wanted)
+        start, reset, *operands = ctx.saved_tensors
+        steps, wanted = Steps(ctx.relay.course, reset, *operands), ctx.needs_input_grad[4:]
+        carry, of_state, of_start = ctx.relay.ends(start, steps.of_carry(g, ctx.relay.is_damped))
+        found = _gradients(steps, g, carry, of_state, wanted) if any(wanted) else []
+        of_operands = [found.pop(0) if want else None for want in wanted]
+        return None, None, of_start.rounded(start.dtype), None, *of_operands
 
 
 _relayed: Any = _Relayed.apply

@@ -1,7 +1,7 @@
 """Sharded scans. Each rank finds the state of its shard, and then scans on from those before it."""
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,12 +9,9 @@ from torch import Tensor
 
 from lanefold._calls import as_tensor
 from lanefold._library import ops
-from lanefold._sharding.exchange import (
-    Ranks,
-    describe,
-    gather_for_scan,
-)
-from lanefold._sharding.relay import Relay, over_shard, times_gains
+from lanefold._sharding.exchange import Ranks, describe, gather_for_scan
+from lanefold._sharding.relay import Relay
+from lanefold._sharding.split import Split, scaled
 from lanefold._sharding.states import (
     SHRUNK,
     accumulator,
@@ -23,22 +20,29 @@ from lanefold._sharding.states import (
     counted,
     finite,
     is_guarded,
+    may_hold,
     needs_gradient,
+    result_dtype,
     shrunk_total,
     unless_overflowed,
     with_slopes,
 )
+from lanefold._sharding.steps import Course, Lines, Steps, since_last_reset
 from lanefold._types import ValuesIndices
 
 _Initial = Tensor | complex | None
 
+# An h up to this magnifies an underflow no more than one process allows.
+_MODERATE = 256
+
 
 class _Scan:
-    """A subclass finds this shard's `states`, and can `finish` from those of earlier ranks."""
+    """A subclass finds this shard's `states`, and can `finish` from those of all ranks."""
 
     def __init__(
         self,
         name: str,
+        ranks: Ranks,
         x: Tensor,
         dim: int,
         reverse: bool,
@@ -48,7 +52,7 @@ class _Scan:
         **own: Any,
     ) -> None:
         self.op, self.name, self.x, self.dim, self.own = getattr(ops, name), name, x, dim, own
-        self.reverse, self.exclusive, self.reset = reverse, exclusive, reset
+        self.ranks, self.reverse, self.exclusive, self.reset = ranks, reverse, exclusive, reset
         self.initial = None if initial is None else as_tensor(initial)
         self.path = {"dim": dim, "reverse": reverse, "reset": reset}
 
@@ -68,9 +72,10 @@ class _Scan:
         raise NotImplementedError
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
+        """`headed` and the states have an entry for each rank. The first says if it has a reset."""
         raise NotImplementedError
 
-    def run(self, ranks: Ranks) -> Any:
+    def run(self) -> Any:
         def local() -> Sequence[Tensor]:
             if self.x.dim() == 0:
                 raise ValueError(f"{self.name}(): a 0-d tensor has no dim to shard")
@@ -85,19 +90,21 @@ class _Scan:
         call = describe(
             self.name, self.x, [self.dim], reverse=self.reverse, exclusive=self.exclusive, **options
         )
-        states = ranks.agreed(call, self.x.device, local)
-        opening, *self.gathered = gather_for_scan(ranks, *states)
-        self.ranks, self.rank = ranks, ranks.rank
-        earlier = [self.earlier(x) for x in self.gathered]
-        return self.finish(opening, None if self.reset is None else earlier.pop(), *earlier)
+        states = self.ranks.agreed(call, self.x.device, local)
+        opening, *gathered = gather_for_scan(self.ranks, *states)
+        return self.finish(opening, None if self.reset is None else gathered.pop(), *gathered)
 
     def earlier(self, stacked: Tensor) -> Tensor:
         """The entries of the ranks that come first, in the direction of travel."""
-        return stacked[self.rank + 1 :].flip(0) if self.reverse else stacked[: self.rank]
+        rank = self.ranks.rank
+        return stacked[rank + 1 :].flip(0) if self.reverse else stacked[:rank]
 
-    def over_ranks(self, opening: Tensor, headed: Tensor | None, totals: Tensor) -> Any:
-        """The same scan of the earlier ranks' totals, with its state last."""
-        return self.op.state(totals, 0, opening, headed, return_state=True)
+    def over_ranks(
+        self, op: Any, opening: Tensor, headed: Tensor | None, totals: Tensor, **keywords: Any
+    ) -> Any:
+        """A scan of the earlier ranks' totals, with its state last."""
+        headed = None if headed is None else self.earlier(headed)
+        return op(self.earlier(totals), 0, opening, headed, return_state=True, **keywords)
 
     def seeded(self, op: Any, *operands: Tensor, initial: Tensor, **keywords: Any) -> Any:
         return op(*operands, initial=initial, exclusive=self.exclusive, **self.path, **keywords)
@@ -128,7 +135,8 @@ class _Sum(_Scan):
         self, local: Tensor, carry: Tensor, headed: Tensor | None, totals: Tensor
     ) -> Tensor:
         """Adds to a shard's own sums those of the shards before it, in place."""
-        for k, total in enumerate(totals):
+        headed = None if headed is None else self.earlier(headed)
+        for k, total in enumerate(self.earlier(totals)):
             carry = (
                 carry + total if headed is None else torch.where(headed[k], total, carry + total)
             )
@@ -141,12 +149,14 @@ class _Sum(_Scan):
         return local.add_(carry)
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
-        def shrunk() -> Tensor:
+        def from_shrunk() -> Tensor:
             local = self.over(self.terms.detach().to(opening.dtype) * SHRUNK)[0]
-            return self.carried(local, opening.detach() * SHRUNK, headed, states[1].detach())
+            return (
+                self.carried(local, opening.detach() * SHRUNK, headed, states[1].detach()) / SHRUNK
+            )
 
         result = self.carried(self.local, opening, headed, states[0])
-        return (unless_overflowed(result, shrunk) if states[1:] else result).to(self.dtype)
+        return (unless_overflowed(result, from_shrunk) if states[1:] else result).to(self.dtype)
 
 
 class _LogSum(_Scan):
@@ -172,18 +182,17 @@ class _LogSum(_Scan):
         return x.detach().nan_to_num(torch.finfo(x.dtype).min)
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        carry = self.over_ranks(opening.detach(), headed, states[0].detach())[-1]
+        carry = self.over_ranks(self.op.state, opening.detach(), headed, states[0].detach())[-1]
         result = self.seeded(self.op.default, self.x.detach(), initial=carry)
         if len(states) == 1:
             return result
         opening, (largest, rests) = finite(opening), states[1:]
         first = self.reference(opening.to(largest.dtype))
-        shift = ops.cummax.values_state(
-            largest.detach(), 0, first, headed, indices=False, return_state=True
+        shift = self.over_ranks(
+            ops.cummax.values_state, first, headed, largest.detach(), indices=False
         )[-1]
-        rest = self.over_ranks(
-            opening - shift, headed, (largest.detach().to(rests) - shift) + rests
-        )[-1]
+        gaps = (largest.detach().to(rests) - shift) + rests
+        rest = self.over_ranks(self.op.state, opening - shift, headed, gaps)[-1]
         # Near the shift, taking it off is exact. Far from it, the carry's last digits do not count.
         plain = self.seeded(self.op.default, self.terms, initial=shift + rest)
         shift = shift.unsqueeze(self.dim)
@@ -209,88 +218,131 @@ class _Extreme(_Scan):
         return self.opening(self.x), extreme, last, counted(length, self.x)
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        _, winners, carry = self.over_ranks(opening, headed, states[0])
+        _, winners, carry = self.over_ranks(self.op.state, opening, headed, states[0])
         if len(states) == 1:
             return self.seeded(self.op.values, self.x, initial=carry, indices=False)
         values, indices = self.seeded(self.op.default, self.x, initial=carry)
-        starts, total = ops.cumsum.state(self.gathered[2], 0, exclusive=True, return_state=True)
+        starts, total = ops.cumsum.state(states[2], 0, exclusive=True, return_state=True)
         place = counted(-1, indices).expand(carry.shape)
         if len(winners) > 0:
-            places = states[1] + self.earlier(starts).view(-1, *[1] * carry.dim())
+            places = self.earlier(states[1] + starts.view(-1, *[1] * carry.dim()))
             place = places.gather(0, winners[-1:].clamp_min(0))[0].masked_fill(winners[-1] < 0, -1)
             place = place.masked_fill(place == total, -1)
         place = place.unsqueeze(self.dim)
         if self.reset is not None:  # an exclusive scan shows the identity at a head
             place = place.masked_fill(self.reset, -1)
-        return ValuesIndices(values, torch.where(indices < 0, place, indices + starts[self.rank]))
+        return ValuesIndices(
+            values, torch.where(indices < 0, place, indices + starts[self.ranks.rank])
+        )
 
 
 class _Affine(_Scan):
     """A shard multiplies what enters it by the product of its gains, and may add to that."""
 
-    operands: Sequence[Tensor]  # the gains first
-    keywords: dict[str, Any]
+    def begin(self, dtype: torch.dtype, /, *operands: Tensor, **keywords: Any) -> Sequence[Tensor]:
+        """The opening state, and the product of the gains."""
+        self.start = self.opening(*operands, **keywords)
+        course = Course(self.dim, self.reverse, self.exclusive, dtype, self.start.dtype)
+        self.operands = operands
+        self.steps = Steps(course, self.reset, *(x.detach() for x in operands))
+        return self.start.detach(), *self.steps.product
 
-    def states(self) -> Sequence[Tensor]:
-        self.start = self.opening(*self.operands, **self.keywords)
-        gain, *others = (x.detach() for x in self.operands)
-        totals = self.totals(gain, *others)
-        gain = gain.to(self.x.device, self.start.dtype if gain.dim() == 0 else None)
-        dtype = accumulator(self.keywords.get("dtype", gain.dtype))
-        product = ops._split_prod(gain.expand(self.x.shape), [self.dim], dtype=dtype)
-        return self.start.detach(), *product, *totals
+    def needs_gradient(self) -> bool:
+        return needs_gradient(self.start, *self.operands)
 
-    def totals(self, *operands: Tensor) -> Sequence[Tensor]:
-        return [self.op.state(*operands, return_state=True, **self.path, **self.keywords)[-1]]
-
-    def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        scan = partial(self.op.state, dim=self.dim, exclusive=self.exclusive, **self.keywords)
-        headed_anywhere = None if self.reset is None else self.gathered[-1]
-        fractions, exponents = self.gathered[:2]
-        relay = Relay(self.ranks, scan, self.reverse, fractions, exponents, headed_anywhere)
-        carry = self.carry(opening, headed, *states)
-        return relay(carry, self.reset, self.start, *self.operands)
+    def relayed(self, result: Tensor, gain: Split, total: Split, bounds: Tensor) -> Tensor:
+        """`result` with its gradient, for a shard that takes h to gain h + total."""
+        is_damped = ops.sum(bounds, 0, initial=self.start.detach().abs()) <= _MODERATE
+        relay = Relay(self.ranks, self.steps.course, gain, total, is_damped)
+        return relay(result, self.start, self.reset, *self.operands)
 
 
 class _Recurrence(_Affine):
-    def states(self) -> Sequence[Tensor]:
-        self.operands, self.keywords = [self.own["a"], self.x], {}
-        return super().states()
+    """A carry has the dtype of the state, as h has in one process."""
 
-    def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
-        for k, shard in enumerate(zip(*states, strict=True)):
-            opening = over_shard(opening, None if headed is None else headed[k], *shard)
-        return opening
+    def states(self) -> Sequence[Tensor]:
+        operands = self.own["a"], self.x
+        results, total = self.op.state(
+            *(x.detach() for x in operands), return_state=True, **self.path
+        )
+        states = self.begin(results.dtype, *operands)
+        if not self.needs_gradient():
+            return *states, total
+        self.total = self.steps.total((results, total))
+        return *states, total, self.steps.bound(total, results)
+
+    def in_turn(self, carry: Tensor) -> Tensor:
+        """This shard's carry, with each rank scanning on from the last, as a serial loop would."""
+        order, own = self.ranks.in_order(self.reverse), carry
+        for k, following in pairwise(order):
+            state = self.steps.scan(carry)[1] if k == self.ranks.rank else carry
+            carry = self.ranks.gather(state)[0][k]
+            own = carry if following == self.ranks.rank else own
+        return own
+
+    def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
+        fractions, exponents, totals, *bounds = states
+        order, carries = self.ranks.in_order(self.reverse), [opening]
+        for k in order[:-1]:
+            h = carries[-1]
+            fraction, exponent = Split.of(h)
+            moved = scaled(fractions[k] * fraction, exponents[k] + exponent).to(h.dtype)
+            alone = h == 0 if headed is None else (h == 0) | headed[k]
+            carries.append(torch.where(alone, totals[k], moved + totals[k]))
+        carry = carries[order.index(self.ranks.rank)]
+        # An infinity does not distribute over a sum. All ranks see these carries, and so agree.
+        if carry.is_cpu and not (finite := torch.stack(carries).isfinite().all(0)).all():
+            carry = carry.where(finite, self.in_turn(opening))
+        result = self.steps.scan(carry, self.exclusive)[0]
+        if not bounds:
+            return result
+        gain = self.steps.slope()
+        gain = gain if headed is None else gain.zeroed(headed[self.ranks.rank])
+        return self.relayed(result, gain, self.total, *bounds)
 
 
 class _Product(_Affine):
     """Integers wrap, so their products need no exponent. Nor have they a gradient."""
 
     def states(self) -> Sequence[Tensor]:
-        x, dtype = cast("cumprod", self.x, self.own.get("dtype"))
-        self.operands, self.keywords = [x], {"dtype": dtype}
+        x, dtype = self.x, result_dtype("cumprod", self.x, self.own.get("dtype"))
         self.wraps = not (dtype.is_floating_point or dtype.is_complex)
         if self.wraps:
-            return self.opening(x, dtype=dtype), *super().totals(x)
-        return super().states()
+            total = self.op.state(x, dtype=dtype, return_state=True, **self.path)[-1]
+            return self.opening(x, dtype=dtype), total
+        if self.reset is not None:  # The operator itself checks it.
+            self.op.default(x.to("meta"), self.dim, reset=self.reset.to("meta"))
+        states = self.begin(dtype, x, dtype=dtype)
+        return (*states, self.steps.bound(states[0], None)) if self.needs_gradient() else states
 
-    def totals(self, *operands: Tensor) -> Sequence[Tensor]:
-        return () if self.reset is None else super().totals(*operands)
+    def carry(self, opening: Tensor, headed: Tensor | None, *products: Tensor) -> Split:
+        """The product of the opening state and the earlier shards, from the last reset."""
 
-    def carry(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Tensor:
-        for k, (fraction, exponent, *total) in enumerate(zip(*states, strict=True)):
-            opening = times_gains(opening, fraction, exponent)
-            opening = opening if headed is None else torch.where(headed[k], total[0], opening)
-        return opening
+        def after(first: Tensor, stacked: Tensor) -> Tensor:
+            return torch.cat([first[None], self.earlier(stacked)])
+
+        fractions, exponents = map(after, Split.of(opening), products)
+        counted = None
+        if headed is not None:
+            counted = since_last_reset(after(torch.zeros_like(headed[0]), headed), 0, False)
+        product = Split.product(fractions, [0], where=counted)
+        return product.shifted(ops.sum(exponents, 0, where=counted))
 
     def finish(self, opening: Tensor, headed: Tensor | None, *states: Tensor) -> Any:
-        if not self.wraps:
-            return super().finish(opening, headed, *states)
-        carry = self.over_ranks(opening, headed, states[0])[-1]
-        return self.seeded(self.op.default, *self.operands, initial=carry, **self.keywords)
+        if self.wraps:
+            carry = self.over_ranks(self.op.state, opening, headed, *states)[-1]
+            return self.seeded(self.op.default, self.x, initial=carry, **self.own)
+        fractions, exponents, *bounds = states
+        steps, carry = self.steps, self.carry(opening, headed, fractions, exponents)
+        result = steps.scan(carry.rounded(opening.dtype), self.exclusive)[0]
+        if may_hold(doubtful := steps.doubtful_products(carry)):
+            lines = Lines(steps, doubtful)
+            lines.put(lines.products(carry), result)
+        if not bounds:
+            return result
+        slope = steps.slope()
+        restarts = torch.zeros_like(doubtful) if headed is None else headed[self.ranks.rank]
+        return self.relayed(result, slope.zeroed(restarts), slope.zeroed(~restarts), *bounds)
 
 
 _SCANS = {
@@ -316,4 +368,4 @@ def scan(
     **own: Any,
 ) -> Any:
     """This rank's shard of the result. `own` has the operator's `dtype`, `indices` or `a`."""
-    return _SCANS[name](name, x, dim, reverse, exclusive, initial, reset, **own).run(ranks)
+    return _SCANS[name](name, ranks, x, dim, reverse, exclusive, initial, reset, **own).run()

@@ -1,7 +1,7 @@
 """Pieces that the states of sharded scans and reductions share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 
 from lanefold._broadcasts import summed_to
 from lanefold._library import ops
+from lanefold._programs.chain_rule import times
+from lanefold._sharding.split import Split
 
 # No sum overflows whose terms have been multiplied by this.
 SHRUNK = 2.0**-40
@@ -18,18 +20,30 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
-def widest(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32 if x.is_mps else torch.float64)
+def result_dtype(name: str, x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    result: Tensor = getattr(ops, name)(x.new_empty(0), dtype=dtype)
+    return result.dtype
 
 
 def cast(name: str, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype]:
-    """The input of a sum or product, and its result's dtype. A cast to 16 bits is done here."""
-    result = getattr(ops, name)(x.new_empty(0), dtype=dtype).dtype
-    return x.to(result) if accumulator(result) != result else x, result
+    """The input of a sum or product, and its result's dtype.
+
+    A cast to 16 bits is done here. It rounds the elements, and not their gradient.
+    """
+    result = result_dtype(name, x, dtype)
+    if result in (x.dtype, accumulator(result)):
+        return x, result
+    rounded = x.detach().to(result).to(accumulator(result))
+    return with_slopes(rounded, (x, x.new_ones(()))), result
 
 
 def counted(count: int, like: Tensor) -> Tensor:
     return torch.full((), count, device=like.device)
+
+
+def may_hold(mask: Tensor) -> bool:
+    """Whether a mask may be true anywhere. Only the CPU can say that it is not, with no wait."""
+    return not mask.is_cpu or bool(mask.any())
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
@@ -64,25 +78,6 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     return result
 
 
-class Split(NamedTuple):
-    """fraction x 2^exponent, with no derivative."""
-
-    fraction: Tensor
-    exponent: Tensor
-
-    @staticmethod
-    def of(x: Tensor) -> "Split":
-        fraction, exponent = ops._split_prod(x.detach()[None], [0], dtype=widest(x))
-        return Split(fraction, exponent.real)
-
-    def times(self, other: "Split") -> "Split":
-        return Split(_slope_times(self.fraction, other.fraction), self.exponent + other.exponent)
-
-
-def _slope_times(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where((a == 0) | (b == 0), 0, a * b)
-
-
 class _Sloped(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -98,9 +93,9 @@ class _Sloped(torch.autograd.Function):
         refuse_second_derivative()
         saved = ctx.saved_tensors
         found = [
-            _slope_times(g, slope.conj())
+            times(g, slope.conj())
             if exponent is None
-            else scaled(*Split.of(g).times(Split(slope.conj(), exponent)))
+            else Split.of(g).times(Split(slope.conj(), exponent)).rounded()
             for slope, exponent in zip(saved[::2], saved[1::2], strict=True)
         ]
         return None, None, *found
@@ -137,21 +132,10 @@ def shrunk_total(total: Tensor, x: Tensor, fold: Callable[[Tensor], Tensor]) -> 
     return shrunk.where(shrunk.isfinite(), fold(x.detach().to(total.dtype) * SHRUNK))
 
 
-def unless_overflowed(total: Tensor, shrunk: Callable[[], Tensor]) -> Tensor:
-    """`total`, but where that is not finite, the same sum from terms that were `SHRUNK`."""
+def unless_overflowed(total: Tensor, from_shrunk: Callable[[], Tensor]) -> Tensor:
+    """`total`, but where that is not finite, the same from terms that were `SHRUNK`."""
     if ops.sum(total.detach()).isfinite():
         return total
-    again = shrunk() / SHRUNK
+    again = from_shrunk()
     mended = torch.where(total.isfinite() | ~again.isfinite(), total, again)
     return with_slopes(mended, (total, total.new_ones(())))
-
-
-def scaled(fraction: Tensor, exponent: Tensor) -> Tensor:
-    """fraction x 2^exponent. Two steps span the whole range."""
-    exponent = exponent.real.to(fraction.real.dtype)
-    limit = 2044 if exponent.dtype == torch.float64 else 252
-    exponent = exponent.clamp(-limit, limit)
-    half = (exponent / 2).floor()
-    if fraction.is_complex():
-        return torch.complex(scaled(fraction.real, exponent), scaled(fraction.imag, exponent))
-    return fraction * half.exp2() * (exponent - half).exp2()
