@@ -253,6 +253,7 @@ def extreme_values():
             [x[:216].flip(1).abs().nan_to_num(1, math.inf) + 1],
             options={"ord": -1.5},
         )
+        check("vector_norm", lengths, [x.new_tensor([[math.inf, 1, 2, math.nan]])], 1, {"ord": -2})
         check("var", lengths, [rows(0, 1.5, 1e200)[1:-1]])
 
     # The product of one shard overflows, and neither a result nor a gradient does.

@@ -63,7 +63,7 @@ def _norm_of_powers(s: Shard, order: float, dtype: torch.dtype) -> Plan:
         slopes = (
             (nested, torch.ones_like(result)),
             (norms, decides),
-            (s.fold(ops.vector_norm, x, 1), nan_slopes(result)),
+            (s.fold(ops.vector_norm, s.x, 1), nan_slopes(result)),
         )
         return with_slopes(result, *slopes)
 
