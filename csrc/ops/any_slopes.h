@@ -1,0 +1,270 @@
+// The derivatives of the reductions whose slopes can leave the range.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/addcmul.h>
+#include <ATen/ops/complex.h>
+#include <ATen/ops/div.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/imag.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "ops/doubts.h"
+#include "ops/reduction.h"
+
+namespace lanefold::ops {
+
+// x, with 1 for 0.
+inline Tensor or_one(const Tensor& x) { return at::where(x == 0, 1, x); }
+
+// x / y, or 0 where y is 0.
+inline Tensor quotient(const Tensor& x, const Tensor& y) {
+  return at::where(y == 0, 0, x / or_one(y));
+}
+
+// scale x first x second. The last two are in range whenever a product with the slope can be, and
+// are 1 if undefined.
+struct Slope {
+  Split scale;
+  Tensor first{};
+  Tensor second{};
+
+  Tensor times(const Tensor& change) const {
+    const auto [one, other] = halves(split(change) * scale);
+    if (!first.defined()) return one * other;
+    return stopped_by_zeros(first * one * weighted(other, second), {change, first});
+  }
+};
+
+// Whether |x| is within this part of its type's range of exponents.
+template <int kPart, class T>
+bool is_moderate(T x) {
+  constexpr T kLimit = [] {
+    T limit = 1;
+    for (int k = 1; k < std::numeric_limits<T>::max_exponent / kPart; ++k) limit *= 2;
+    return limit;
+  }();
+  return std::abs(x) < kLimit && std::abs(x) > 1 / kLimit;
+}
+
+// Results whose slopes may be of any size: products, variances, log-sums and norms of powers.
+class AnySlopes final : public Reduction {
+ public:
+  using Reduction::Reduction;
+
+ protected:
+  Tensor input_gradient(const Tensor& g) const override {
+    auto [gradient, doubtful] = reads_ && !g.is_complex() ? quick(g) : Attempt();
+    if (gradient.defined() && !doubtful.defined()) return gradient;
+    const Tensor sure = slope().times(spread(g).conj()).conj().resolve_conj();
+    return gradient.defined() ? at::where_out(gradient, spread(doubtful), sure, gradient) : sure;
+  }
+
+  Tensor input_tangent(const Tensor& step) const override {
+    return reduce("sum", slope().times(step));
+  }
+
+  Tensor times_initial_slope(const Tensor& change) const override {
+    if (call_.fold == Fold::kLogsumexp) {
+      const Shares shares = this->shares();
+      return Slope{shares.scale, shares.initial, shares.initial}.times(change);
+    }
+    return stopped_by_zeros(reduce("prod", x_, {{"initial", change}}),
+                            {change, reduce("prod", x_)});
+  }
+
+ private:
+  // A gradient by plain arithmetic, and the results for which that will not do.
+  struct Attempt {
+    Tensor gradient;
+    Tensor doubtful;
+  };
+
+  Attempt quick(const Tensor& g) const {
+    switch (call_.fold) {
+      case Fold::kProd: return quick_product(g);
+      case Fold::kMoments: return quick_moments(g);
+      case Fold::kLogsumexp: return quick_log_sum(g);
+      case Fold::kNorm2: return quick_norm(g);
+      default: return {};
+    }
+  }
+
+  Slope slope() const {
+    switch (call_.fold) {
+      case Fold::kProd: return {product_of_others()};
+      case Fold::kMoments: return slope_of_moments();
+      case Fold::kLogsumexp: {
+        const Shares shares = this->shares();
+        return {spread(shares.scale), shares.elements, shares.elements};
+      }
+      case Fold::kNorm2: {
+        const auto [x, exponent] = in_unit();
+        return {
+            spread(split(quotient(at::ones_like(exponent), reduce("vector_norm", x)), -exponent)),
+            x_.conj()};
+      }
+      default: return slope_of_powers();
+    }
+  }
+
+  // The result, worked out again if it was rounded to 16 bits.
+  Tensor unrounded(const char* op, Keywords keywords = {}) const {
+    return point_.results[0].element_size() > 2 ? y(0) : reduce(op, x_, std::move(keywords));
+  }
+
+  // The elements over a power of two near the largest, and its exponent.
+  Split in_unit() const {
+    const Tensor largest = reduce("vector_norm", x_.detach(), {{"ord", kInfinity}});
+    const double reach = largest.scalar_type() == at::kDouble ? 1022 : 126;
+    const Tensor exponent = exponent_of(largest).clamp(-reach, reach);
+    const Tensor scale = spread((-exponent).exp2());
+    if (!x_.is_complex()) return {x_ * scale, exponent};
+    // A complex product would turn the other part of an infinity into NaN.
+    return {at::complex(at::real(x_) * scale, at::imag(x_) * scale), exponent};
+  }
+
+  // A product that is a normal number has no factor that is zero or infinite.
+  Attempt quick_product(const Tensor& g) const {
+    const Tensor y = unrounded("prod", {{"initial", initial_}});
+    Tensor gradient = fresh(g);
+    return {at::div_out(gradient, spread(g * y), x_), doubts(y, g, [](auto y, auto g) {
+              return std::isnormal(y) && (g == 0 || std::isnormal(g * y));
+            })};
+  }
+
+  // The product of the elements before, times that of those after.
+  Split product_of_others() const {
+    at::DimVector last;
+    for (int64_t k = -std::ssize(call_.dims); k < 0; ++k) last.push_back(k);
+    const bool moves = last.size() > 1;
+    const Tensor moved = moves ? x_.movedim(call_.dims, last) : x_;
+    const Tensor x = moves ? moved.flatten(last[0]) : moved;
+    const Tensor zeros = at::zeros_like(x);
+    const auto side = [&](bool reverse) {
+      return unbounded_recurrence(x, {zeros, {}},
+                                  {{"dim", moves ? -1 : call_.dims[0]},
+                                   {"initial", at::ones({}, x.options())},
+                                   {"offsets", point_.offsets},
+                                   {"reverse", reverse},
+                                   {"exclusive", true}})
+          .results;
+    };
+    Split others = (side(false) * side(true)).map([&](const Tensor& part) {
+      return moves ? part.reshape_symint(moved.sym_sizes()).movedim(last, call_.dims) : part;
+    });
+    if (!initial_.defined()) return others;
+    // It may have a wider range than the elements.
+    const Tensor& initial = point_.values.initial;
+    const Split start = split(initial.to(at::promoteTypes(initial.scalar_type(), x.scalar_type())));
+    return others * spread(Split{as_initial(start.fraction), at::real(as_initial(start.exponent))});
+  }
+
+  Tensor freedom() const { return (count(x_) - call_.correction).clamp_min(0); }
+
+  // The mean has been rounded, and centring again takes that out.
+  Attempt quick_moments(const Tensor& g) const {
+    const Tensor y =
+        call_.op.variant ? unrounded("std", {{"correction", call_.correction}}) : this->y(0);
+    const Tensor slope = call_.op.variant ? g / (freedom() * y) : g * (2 / freedom());
+    Tensor gradient = difference(x_, spread(reduce("mean", x_)));
+    at::addcmul_out(gradient, spread(reduce("mean", gradient) * -slope), gradient, spread(slope));
+    return {gradient, doubts(y, g, [](auto y, auto g) {
+              return is_moderate<2>(y) && (g == 0 || is_moderate<4>(g));
+            })};
+  }
+
+  Slope slope_of_moments() const {
+    const auto [x, exponent] = in_unit();
+    const Tensor freedom = this->freedom();
+    const Tensor defined = freedom > 0;
+    const Tensor roughly = difference(x, spread(reduce("mean", x)));
+    // A segment that is too short is one NaN, which the caller can drop, and has no slope.
+    const Tensor rest = at::where(defined, reduce("mean", roughly),
+                                  selects() ? 0 : std::numeric_limits<double>::quiet_NaN());
+    const Tensor centred = weighted(difference(roughly, spread(rest)), kept_);
+    if (!call_.op.variant)
+      return {spread(split(quotient(at::full_like(rest, 2), freedom), exponent)), centred};
+    const Tensor divisor = reduce("vector_norm", centred) * freedom.sqrt();
+    return {spread(split(quotient(at::ones_like(rest), divisor))), centred};
+  }
+
+  // Shares are taken against the largest term. The result would not do, as its rounding is as
+  // coarse as it is large. With no term above -inf, each has a share of 0.
+  static Tensor as_reference(const Tensor& largest) {
+    return largest.masked_fill(largest == -kInfinity, 0);
+  }
+  // An infinite term has a weight of NaN, which must not spread to the others.
+  Tensor total_weight(const Tensor& weights, const Tensor& of_initial) const {
+    return or_one(reduce("nansum", weights,
+                         {{"initial", of_initial.defined() ? of_initial.nan_to_num() : Tensor()}}));
+  }
+
+  Attempt quick_log_sum(const Tensor& g) const {
+    const Tensors range = reduce_all("aminmax", x_, {{"initial", initial_}});
+    const Tensor reference = as_reference(range[1]);
+    const Tensor weights = difference(x_, spread(reference)).exp_();
+    const Tensor total =
+        total_weight(weights, initial_.defined() ? (initial_ - reference).exp() : Tensor());
+    // This is NaN unless the reference is finite. A weight may underflow, if g does not bring it
+    // back.
+    const Tensor least = (range[0] - reference).exp() + (reference - reference);
+    return {product(spread(g / total), weights), doubts(least, g, [](auto least, auto g) {
+              return (g == 0 || is_moderate<2>(g)) &&
+                     (std::isnormal(least) || (least >= 0 && std::abs(g) <= 1));
+            })};
+  }
+
+  // Each term's share is scale x root x root.
+  struct Shares {
+    Split scale;
+    Tensor elements;
+    Tensor initial;
+  };
+
+  Shares shares() const {
+    const Tensor largest = reduce("amax", x_.detach(),
+                                  {{"initial", initial_.defined() ? initial_.detach() : Tensor()}});
+    const Tensor reference = as_reference(largest);
+    const auto root = [](const Tensor& gap) { return (gap * 0.5).exp_(); };
+    // The value that stands in for those left out may be far above the rest.
+    const Tensor elements = root(weighted(x_ - spread(reference), kept_));
+    const Tensor initial = initial_.defined() ? root(initial_ - reference) : Tensor();
+    return {split(1 / total_weight(elements.square(), weighted(initial, initial))), elements,
+            initial};
+  }
+
+  Attempt quick_norm(const Tensor& g) const {
+    const Tensor y = unrounded("vector_norm");
+    return {product(spread(quotient(g, y)), x_), doubts(y, g, [](auto y, auto g) {
+              return y == 0 || (std::isnormal(y) && (g == 0 || std::isnormal(g / y)));
+            })};
+  }
+
+  // The slope is sgn(x) (|x| / y)^(p - 1), or 0 where x or y is 0. Sizes are taken against the one
+  // that counts most, as the power would magnify the rounding of y.
+  Slope slope_of_powers() const {
+    const double power = call_.order - 1;
+    const Tensor size = x_.abs();
+    const Tensor unit = spread(reduce(call_.order > 0 ? "amax" : "amin", size.detach()));
+    const Tensor counts = (weighted(size, kept_) != 0).logical_and(unit != 0);
+    const Tensor over = at::where(counts, size, 1);
+    const Tensor under = at::where(counts, unit, 1);
+    // A ratio may leave the range where its root does not, but the root has been rounded more.
+    const Tensor root = over.sqrt() / under.sqrt();
+    const Tensor near = root.detach().log2().abs() < (size.scalar_type() == at::kDouble ? 500 : 60);
+    const Tensor base = at::where(near, over / at::where(near, under, over), root);
+    const Tensor half =
+        weighted(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
+                 counts.logical_and(root != 0));
+    const Tensor total = or_one(reduce("nansum", (half * root).square()));
+    const Split scale = split(total.pow(-power / call_.order / 2));
+    return {spread(scale * scale), x_.sgn().conj() * half, half};
+  }
+};
+
+}  // namespace lanefold::ops

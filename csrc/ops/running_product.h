@@ -1,0 +1,179 @@
+// The derivatives of cumprod and linear_recurrence.
+#pragma once
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "ops/doubts.h"
+#include "ops/split.h"
+#include "ops/travel.h"
+
+namespace lanefold::ops {
+
+// Recurrences and products: h[t] = gain[t] h[t - 1] + bias[t]. The gradient of a gain is the
+// adjoint times the h before it, and either may leave the range where that product does not.
+class RunningProduct : LinearTravel {
+ public:
+  RunningProduct(const Linearisation& call, const Point& point)
+      : LinearTravel(call, point),
+        multiplies_(call.fold == Fold::kCumprod),
+        dtype_(at::toOpMathType(point.results[0].scalar_type())),
+        gain_(multiplies_ ? elements() : flat_gain(point.values.gain)),
+        initial_(point.values.initial) {
+    if (multiplies_ && !initial_.defined()) initial_ = at::ones({}, gain_.options());
+    if (call.fold == Fold::kUnboundedRecurrence) {
+      shown_exponents_ = at::real(point.results[1].detach());
+      if (point.exponents.defined()) bias_exponents_ = at::real(point.exponents);
+    }
+  }
+
+  Variables gradients(at::TensorList gradients, Wanted wanted) const {
+    auto [g, of_state] = sort(gradients);
+    // A bfloat16 has the range of a float, so the quick path can take it as it is.
+    if (g.scalar_type() != at::kBFloat16 || multiplies_ || lags_) g = g.to(dtype_);
+    if (multiplies_) wanted = {.input = false, .gain = wanted.input, .initial = wanted.initial};
+    const Variables result = !shown_exponents_.defined() && fuses({g, gain_}, of_state)
+                                 ? fused(g, of_state, wanted)
+                                 : composed(g.to(dtype_), of_state, wanted);
+    if (multiplies_) return {unflat(result.gain), {}, result.initial};
+    return {unflat(result.input), unflat(result.gain), result.initial};
+  }
+
+  Tensors tangents(const Variables& tangents) const {
+    Split push = split(step(tangents), bias_exponents_);
+    if (multiplies_) push = push * before();
+    if (tangents.gain.defined())
+      push = push + split(flat_gain(tangents.gain).to(dtype_)) * before();
+    const Options options{.reverse = reverse_, .exclusive = lags_, .return_state = has_state_};
+    const auto [change, state] =
+        unbounded_recurrence(gain_, push, keywords(tangents.initial, reset_, options));
+    if (!shown_exponents_.defined()) return with_state(rounded(change), state);
+    return {rounded({change.fraction, change.exponent - shown_exponents_}),
+            at::zeros_like(point_.results[1]), state};
+  }
+
+ private:
+  Tensor flat_gain(const Tensor& x) const { return x.dim() == 0 ? x : flat(x); }
+
+  // The h that each gain multiplies. A product starts afresh from 1.
+  Split before() const {
+    const Keywords given = keywords(initial_, reset_, {.reverse = reverse_, .exclusive = true});
+    if (!multiplies_)
+      return unbounded_recurrence(gain_, {elements().to(dtype_), bias_exponents_}, given).results;
+    const Tensor bias = reset_.defined() ? weighted(gain_, reset_) : at::zeros_like(gain_);
+    Split h = unbounded_recurrence(gain_, {bias, {}}, given).results;
+    if (reset_.defined()) h.fraction = at::where(reset_, 1, h.fraction);
+    return h;
+  }
+
+  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const Split own = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
+    const Tensor gain = gain_.to(dtype_).conj();
+    const auto [later, state] = unbounded_recurrence(gain, lags_ ? own : own * split(gain),
+                                                     backwards(g, of_state, true, wanted));
+    const Split of_h = lags_ ? later : later + own;
+    return {
+        wanted.input ? rounded({of_h.fraction, plus(of_h.exponent, bias_exponents_)}) : Tensor(),
+        wanted.gain ? rounded(of_h * before().conj()) : Tensor(),
+        wanted.initial ? unless_reset(state, g) : Tensor()};
+  }
+
+  Variables fused(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    if (!lags_) return inclusive(g, of_state, {}, wanted);
+    // Each result is the inclusive one of the position before, or the initial value.
+    const Tensor heads = this->heads(g);
+    const Tensor shows =
+        heads.defined() ? heads.logical_not() : at::ones({}, g.options().dtype(at::kBool));
+    Variables result = inclusive(following(heads.defined() ? weighted(g, shows) : g), of_state,
+                                 following(full(shows, g)), wanted);
+    if (wanted.initial) result.initial = result.initial + unless_reset(opening(g).sum(dim_), g);
+    return result;
+  }
+
+  // `shown` is false where an h reaches no result but the state.
+  Variables inclusive(const Tensor& g, const Tensor& of_state, const Tensor& shown,
+                      Wanted wanted) const {
+    if (!are_readable({g, gain_, point_.results[0]}) || g.numel() == 0)
+      return careful(g.to(dtype_), of_state, wanted);
+    const Tensor h = wanted.gain ? results_like(g) : Tensor();
+    const Variables quick = this->quick(g, of_state, h, wanted);
+    const Tensor doubtful = doubtful_lines(h, quick.input, shown);
+    return doubtful.defined() ? picked(doubtful, careful(g.to(dtype_), of_state, wanted), quick)
+                              : quick;
+  }
+
+  Tensor results_like(const Tensor& g) const {
+    if (!lags_ && point_.results[0].scalar_type() == g.scalar_type())
+      return flat(point_.results[0]);
+    return (multiplies_ ? again({gain_}, false) : again({gain_, elements()}, false))[0];
+  }
+
+  // Plain arithmetic is right for a line whose h and adjoint are normal numbers throughout. So it
+  // is if no gain restores what has underflowed, and no factor is large enough to show its loss.
+  Tensor doubtful_lines(const Tensor& h, const Tensor& adjoint, const Tensor& shown) const {
+    Tensor largest = norms(adjoint, kInfinity, adjoint);
+    if (h.defined()) largest = at::maximum(largest, norms(h, kInfinity, h));
+    if (h.defined() && point_.values.initial.defined())
+      largest = at::maximum(largest.movedim(dim_, 0), initial_.abs()).movedim(0, dim_);
+    const double limit = h.defined() ? 256 : std::numeric_limits<float>::max();
+    const Tensor grows =
+        doubts(largest,
+               norms(at::isIntegralType(gain_.scalar_type(), true) ? gain_.to(dtype_) : gain_,
+                     kInfinity, adjoint),
+               [&](auto largest, auto gain) { return largest <= limit && gain <= 1; });
+    if (!grows.defined()) return {};
+
+    Tensor least = norms(adjoint, -kInfinity, adjoint, shown);
+    if (h.defined()) least = at::minimum(least, norms(h, -kInfinity, h));
+    return doubts(least.masked_fill(grows.logical_not(), 1), largest,
+                  []<class T>(T least, T largest) {
+                    return least >= std::numeric_limits<T>::min() && std::isfinite(largest);
+                  });
+  }
+
+  Variables quick(const Tensor& g, const Tensor& of_state, const Tensor& h, Wanted wanted) const {
+    Variables result = adjoint(gain_, g, of_state, h, wanted);
+    if (!wanted.gain) return result;
+    // The first gain multiplied the initial value, which may be a state with a wider range.
+    if (initial_.defined()) {
+      const Tensor of_first = opening(result.input).to(at::promoteTypes(dtype_, at::kDouble));
+      const Tensor first = (of_first.movedim(dim_, 0) * initial_.conj()).movedim(0, dim_);
+      const Tensor unreset = reset_.defined() ? opening(full(reset_, g)).logical_not() : Tensor();
+      opening(result.gain).copy_(weighted(first, unreset));
+    }
+    if (const Tensor heads = multiplies_ ? this->heads(g) : Tensor(); heads.defined())
+      at::where_out(result.gain, heads, result.input, result.gain);
+    return result;
+  }
+
+  Variables careful(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const Split h = wanted.gain ? before() : Split();
+    const Tensor heads = this->heads(g);
+    Keywords given{
+        {"dim", dim_}, {"initial", of_state}, {"reverse", !reverse_}, {"exclusive", true}};
+    if (wanted.gain) given["weight"] = h.exponent.to(dtype_);
+    if (wanted.initial) given["return_state"] = true;
+    const Tensors scanned =
+        call_op("_unbounded_adjoint", wanted.initial ? "state" : "",
+                {heads.defined() ? at::where(heads, 0, gain_) : gain_, g}, given);
+    return {wanted.input ? scanned[0] : Tensor(),
+            wanted.gain ? slope_times(scanned[1], h.fraction.conj()) : Tensor(),
+            wanted.initial ? scanned[2] : Tensor()};
+  }
+
+  bool multiplies_;  // whether the elements are the gains, and there is no bias
+  at::ScalarType dtype_;
+  Tensor gain_;
+  Tensor initial_;
+  // An unbounded recurrence takes and gives fractions, which have these exponents.
+  Tensor bias_exponents_;
+  Tensor shown_exponents_;
+};
+
+}  // namespace lanefold::ops

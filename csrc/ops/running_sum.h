@@ -1,0 +1,175 @@
+// The derivatives of cumsum and logcumsumexp.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "ops/doubts.h"
+#include "ops/travel.h"
+
+namespace lanefold::ops {
+
+// Sums and log-sums, whose gains are 1 at most.
+//
+// A log-sum is r + log(total), where the total is a recurrence of the weights exp(x - r), and r is
+// any constant. The running maximum, rounded down, makes x - r exact and nearly every gain 1. The
+// results would not do, as their rounding is as coarse as they are large. A weight or a gain may
+// underflow where its product with a large gradient does not, so each is applied as two roots.
+class RunningSum : LinearTravel {
+ public:
+  RunningSum(const Linearisation& call, const Point& point) : LinearTravel(call, point) {
+    if (call.is_linear()) return;
+    if (call.fold != Fold::kLogcumsumexp) no_derivative(call);
+    const Tensor x = elements();
+    Tensor first;
+    if (const Tensor& initial = point.values.initial; initial.defined()) {
+      first = reference(initial.to(x.scalar_type()));
+      // It may have more digits than x. Past this, those lost in `first` are beyond all weights.
+      constexpr double kFarthest = 40;
+      const Tensor gap = initial - first;
+      const Tensor counts = gap != -kInfinity;
+      initial_weight_ = {weighted((gap.clamp(-kFarthest, kFarthest) * 0.5).exp(), counts), counts};
+    }
+    const Tensor references = reference(x);
+    const auto largest = [&](bool exclusive) {
+      Keywords given = keywords(first, reset_, {.reverse = reverse_, .exclusive = exclusive});
+      given["indices"] = false;
+      return call_op("cummax", "values", {references}, given)[0];
+    };
+    const Tensor after = largest(false);
+    log_gain_ = largest(true).sub_(after);
+    gain_ = log_gain_.exp();
+    // Only an infinity is clamped.
+    weight_ = {(x - after).clamp_max(2).mul_(0.5).exp_(), x != -kInfinity};
+    const Tensor& initial_root = initial_weight_.root;
+    totals_ = carry(gain_, weight_.root.square(),
+                    keywords(weighted(initial_root, initial_root), reset_, call.options));
+    totals_[0] = unflat(totals_[0]);
+    for (Tensor& total : totals_) total = total.masked_fill(total == 0, 1);
+  }
+
+  Variables gradients(at::TensorList gradients, Wanted wanted) const {
+    auto [g, of_state] = sort(over_totals(Tensors(gradients.begin(), gradients.end())));
+    // The gradient of a wider input may not fit the dtype that it was cast to.
+    if (call_.cast) g = g.to(at::promoteTypes(g.scalar_type(), call_.dtype));
+
+    const Variables result =
+        gain_.defined() ? of_totals(g, of_state, wanted) : composed(g, of_state, wanted);
+    return {unflat(weigh(result.input, weight_)), {}, weigh(result.initial, initial_weight_)};
+  }
+
+  Tensors tangents(const Variables& tangents) const {
+    const Tensor step = this->step(tangents);
+    Tensors changes = along(step, tangents.initial);
+    if (!gain_.defined()) return changes;
+    // A weighted sum of steps may overflow before it is divided. Smaller steps could underflow, so
+    // they are only for that case.
+    constexpr double kShrunk = 1.0 / static_cast<double>(i64{1} << kHeadroom);
+    const Tensor& initial = tangents.initial;
+    const Tensors shrunk = along(step * kShrunk, initial.defined() ? initial * kShrunk : initial);
+    for (size_t k = 0; k < changes.size(); ++k)
+      changes[k] = at::where(changes[k].isfinite(), changes[k], shrunk[k] / kShrunk);
+    return changes;
+  }
+
+ private:
+  // Infinity and NaN get a finite one, so that they spoil no gain.
+  static Tensor reference(const Tensor& x) {
+    const double largest = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::max()
+                                                          : std::numeric_limits<float>::max();
+    return x.detach().nan_to_num(-largest).floor_();
+  }
+
+  // A weight that has only underflowed is no slope of zero, so it is a term of -inf that stops a
+  // NaN.
+  struct Weight {
+    Tensor root;
+    Tensor counts;
+  };
+  static Tensor weigh(const Tensor& x, const Weight& weight) {
+    if (!x.defined() || !weight.root.defined()) return x;
+    return stopped_by_zeros(x * weight.root * weight.root, {x, weight.counts});
+  }
+
+  // A recurrence, or with no gain a sum.
+  static Tensors carry(const Tensor& gain, const Tensor& x, const Keywords& keywords) {
+    const char* const overload = keywords.contains("return_state") ? "state" : "";
+    return gain.defined() ? call_op("linear_recurrence", overload, {gain, x}, keywords)
+                          : call_op("cumsum", overload, {x}, keywords);
+  }
+
+  // The same over twice the positions, each with the root of a gain. If x `comes_first`, the gain
+  // at its own position multiplies it.
+  Tensors carry_by_roots(const Tensor& x, bool comes_first, Keywords keywords) const {
+    if (!gain_.defined()) return carry({}, x, keywords);
+    const bool reverse = keywords["reverse"].toBool();
+    const auto doubled = [&](const Tensor& early, const Tensor& late) {
+      c10::SymDimVector shape(early.sym_sizes());
+      shape[dim_] *= 2;
+      return at::stack({reverse ? late : early, reverse ? early : late}, dim_ + 1)
+          .reshape_symint(shape);
+    };
+    if (reset_.defined()) {
+      const Tensor reset = full(keywords["reset"].toTensor(), x);
+      keywords["reset"] = doubled(reset, at::zeros_like(reset));
+    }
+    if (point_.offsets.defined()) keywords["offsets"] = point_.offsets.to(at::kLong) * 2;
+    const Tensor root = (log_gain_ * 0.5).exp_();
+    const Tensor none = at::zeros_like(x);
+    Tensors scanned = carry(doubled(root, root),
+                            comes_first ? doubled(x * root, none) : doubled(none, x), keywords);
+    const bool shows_first =
+        keywords["include_initial"].toBool() || keywords["exclusive"].toBool() != reverse;
+    scanned[0] = scanned[0].slice(dim_, shows_first ? 0 : 1, std::nullopt, 2);
+    return scanned;
+  }
+
+  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const bool adds_own = gain_.defined() && !lags_;
+    const Tensors scanned =
+        carry_by_roots(g, adds_own, backwards(g, of_state, lags_ || adds_own, wanted));
+    return {adds_own ? scanned[0] + g : scanned[0],
+            {},
+            wanted.initial ? unless_reset(scanned[1], g) : Tensor()};
+  }
+
+  // One adjoint does for a line whose gains are all normal numbers, or too small for any gradient
+  // to restore.
+  Variables of_totals(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    if (lags_ || !fuses({g, gain_}, of_state) || !are_readable({g, gain_}) || g.numel() == 0)
+      return composed(g, of_state, wanted);
+    const Variables quick = adjoint(gain_, g, of_state, {}, wanted);
+    const double least = gain_.scalar_type() == at::kDouble ? -708 : -87;
+    const Tensor from_middle = norms(log_gain_ - 2 * least, -kInfinity, g);
+    const Tensor doubtful =
+        doubts(from_middle, from_middle, [&](auto gap, auto) { return !(gap < -least); });
+    return doubtful.defined() ? picked(doubtful, composed(g, of_state, wanted), quick) : quick;
+  }
+
+  Tensors along(const Tensor& step, const Tensor& of_initial) const {
+    Tensors changes =
+        carry_by_roots(weigh(step, weight_), false,
+                       keywords(weigh(of_initial, initial_weight_), reset_, call_.options));
+    changes[0] = unflat(changes[0]);
+    return over_totals(changes);
+  }
+
+  // The slope of the log, applied to each result's gradient or tangent.
+  Tensors over_totals(Tensors changes) const {
+    for (size_t k = 0; k < totals_.size(); ++k) {
+      if (changes[k].defined()) changes[k] = stopped_by_zeros(changes[k] / totals_[k], changes[k]);
+    }
+    return changes;
+  }
+
+  // A sum has none of these.
+  Tensor log_gain_;
+  Tensor gain_;
+  Weight weight_;
+  Weight initial_weight_;
+  Tensors totals_;
+};
+
+}  // namespace lanefold::ops

@@ -1,0 +1,106 @@
+// The derivatives of the reductions whose slopes cannot leave the range.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "ops/reduction.h"
+
+namespace lanefold::ops {
+
+// Results whose slopes are 1 at most: sums, means, extremes, and the norms that are one of those.
+class SmallSlopes final : public Reduction {
+ public:
+  SmallSlopes(const Linearisation& call, const Point& point, at::TensorList gradients, size_t k)
+      : Reduction(call, point, gradients, k) {
+    const bool of_sizes = call.fold == Fold::kNormMax || call.fold == Fold::kNormMin;
+    if (of_sizes || call.fold == Fold::kMax || call.fold == Fold::kMin ||
+        call.fold == Fold::kMinMax)
+      find_ties(of_sizes);
+  }
+
+ protected:
+  Tensor input_gradient(const Tensor& g) const override {
+    const bool chooses = call_.fold == Fold::kArgmax || call_.fold == Fold::kArgmin;
+    if (chooses && call_.dims.size() == 1 && !selects() && !initial_.defined()) {
+      // This is what weighting by a chosen position comes to, without a pass to find it.
+      return overwrites_ ? fresh(g).zero_().scatter_(call_.dims[0], y(1), g)
+                         : g.new_zeros_symint(call_.sizes).scatter(call_.dims[0], y(1), g);
+    }
+    Tensor share = weighted(g, scale(g));
+    // A broadcast gradient is best rounded before it is expanded.
+    if (call_.is_linear() && share.is_floating_point()) share = share.to(call_.dtype);
+    const Tensor weight = conjugate(this->weight());
+    return stopped(product(spread(share), weight), weight);
+  }
+
+  Tensor input_tangent(const Tensor& step) const override {
+    const Tensor weight = this->weight();
+    const Tensor terms = stopped(weighted(step, weight), weight);
+    Tensor total = reduce("sum", terms);
+    const Tensor scale = this->scale(step);
+    if (!scale.defined()) return total;
+    // Scaling each term could underflow, so that is only for a sum that has overflowed.
+    return at::where(total.isfinite(), total * scale, reduce("sum", terms * spread(scale)));
+  }
+
+  Tensor times_initial_slope(const Tensor& change) const override {
+    switch (call_.fold) {
+      case Fold::kTotal:
+      case Fold::kNansum: return change;
+      case Fold::kArgmax:
+      case Fold::kArgmin: return weighted(change, y(1) < 0);
+      default: return weighted(change / ties_.count, ties_.initial);
+    }
+  }
+
+ private:
+  static Tensor stopped(const Tensor& x, const Tensor& weight) {
+    return weight.defined() && weight.scalar_type() != at::kBool ? stopped_by_zeros(x, weight) : x;
+  }
+
+  // The part of the slope that a result's elements share, which is cheaper to apply apart.
+  Tensor scale(const Tensor& like) const {
+    if (ties_.count.defined()) return 1 / ties_.count;
+    return call_.op.divisor == Divisor::kNone ? Tensor() : 1 / count(like).clamp_min(1);
+  }
+
+  // The rest of it.
+  Tensor weight() const {
+    switch (call_.fold) {
+      case Fold::kTotal:
+      case Fold::kMoments: return {};
+      case Fold::kNansum: return x_ == x_;
+      case Fold::kArgmax:
+      case Fold::kArgmin: return positions(call_, x_.device()) == spread(y(1));
+      case Fold::kNorm0: return at::zeros_like(x_);
+      case Fold::kNorm1: return x_.sgn().conj();
+      case Fold::kNormMax:
+      case Fold::kNormMin: return weighted(x_.sgn().conj(), ties_.elements);
+      default: return ties_.count.defined() ? ties_.elements : no_derivative(call_);
+    }
+  }
+
+  void find_ties(bool of_sizes) {
+    const Tensor x = of_sizes ? x_.abs() : x_;
+    const Tensor extreme = of_sizes ? reduce(call_.order > 0 ? "amax" : "amin", x) : y(k_);
+    const bool sound = reads_ && !extreme.isnan().any().item<bool>();
+    const auto equal = [&](const Tensor& a, const Tensor& b) {
+      return sound ? a == b : (a == b).logical_or(a.isnan());
+    };
+    ties_.elements = equal(x, spread(extreme));
+    if (initial_.defined()) ties_.initial = equal(initial_, extreme);
+    ties_.count =
+        plus(reduce("sum", ties_.elements), ties_.initial).clamp_min(1).to(extreme.scalar_type());
+  }
+
+  // The elements and the initial value that equal an extreme share its gradient evenly.
+  struct {
+    Tensor elements;
+    Tensor initial;
+    Tensor count;
+  } ties_;
+};
+
+}  // namespace lanefold::ops

@@ -1,0 +1,199 @@
+// What the derivatives of all scans share: the direction, the segments and the ends of a call.
+#pragma once
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/isclose.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "ops/derivatives.h"
+
+namespace lanefold::ops {
+
+using at::Tensor;
+using plan::Fold;
+
+// How a call travels. With `dim=None`, all its tensors are flattened.
+class Travel {
+ protected:
+  Travel(const Linearisation& call, const Point& point)
+      : call_(call),
+        point_(point),
+        flattens_(call.all_dims || call.scalar),
+        dim_(flattens_ ? 0 : call.dims[0]),
+        reverse_(call.options.reverse),
+        lags_(call.options.exclusive || call.options.include_initial),
+        has_state_(call.options.return_state || call.options.include_initial),
+        reset_(flat(point.flags)) {}
+
+  // The gradients of the results and of the state, which may be undefined.
+  std::pair<Tensor, Tensor> sort(at::TensorList gradients) const {
+    const Tensor of_state = call_.options.return_state ? gradients.back() : Tensor();
+    const Tensor& g = gradients[0];
+    if (!g.defined()) return {flat(of_state.new_zeros_symint(call_.sizes)), of_state};
+    if (!call_.options.include_initial) return {flat(g), of_state};
+    return {reverse_ ? g.slice(dim_, 1) : g.slice(dim_, 0, -1),
+            plus(of_state, g.select(dim_, reverse_ ? 0 : -1))};
+  }
+
+  // The opposite, for tangents. `shown` has one for each element.
+  Tensors with_state(const Tensor& shown, const Tensor& state) const {
+    if (!call_.options.include_initial) return {unflat(shown), state};
+    const Tensor last = state.unsqueeze(dim_);
+    return {at::cat({reverse_ ? last : shown, reverse_ ? shown : last}, dim_), state};
+  }
+
+  Tensor flat(const Tensor& x) const {
+    return flattens_ && x.defined() ? x.expand_symint(call_.sizes).reshape(-1) : x;
+  }
+  Tensor unflat(const Tensor& x) const {
+    if (!flattens_ || !x.defined()) return x;
+    return call_.scalar ? x.squeeze(0) : x.reshape_symint(call_.sizes);
+  }
+
+  Tensor elements() const {
+    const Tensor& x = point_.values.input;
+    return widened(flat(call_.cast ? x.to(*call_.cast) : x));
+  }
+
+  // The call once more, unrounded.
+  Tensors again(torch::jit::Stack arguments, bool exclusive) const {
+    return call_op(call_.op.name, "", std::move(arguments),
+                   {{"dim", dim_},
+                    {"initial", point_.values.initial},
+                    {"reset", reset_},
+                    {"offsets", point_.offsets},
+                    {"reverse", reverse_},
+                    {"exclusive", exclusive}});
+  }
+
+  const Linearisation& call_;
+  const Point& point_;
+  bool flattens_;
+  int64_t dim_;
+  bool reverse_;
+  bool lags_;  // whether a result leaves out its own element
+  bool has_state_;
+  Tensor reset_;
+};
+
+// What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. The gradient
+// of what comes before an element is then the same recurrence from the other end, its adjoint.
+class LinearTravel : protected Travel {
+ protected:
+  using Travel::Travel;
+
+  Keywords keywords(const Tensor& initial, const Tensor& reset, Options options) const {
+    Keywords keywords{{"dim", dim_},
+                      {"initial", initial},
+                      {"reset", reset},
+                      {"offsets", point_.offsets},
+                      {"reverse", options.reverse},
+                      {"exclusive", options.exclusive},
+                      {"include_initial", options.include_initial}};
+    if (options.return_state) keywords["return_state"] = true;
+    return keywords;
+  }
+
+  // The tangent of the elements, in the dtype that they are folded in.
+  Tensor step(const Variables& tangents) const {
+    const Tensor& result = point_.results[0];
+    const at::ScalarType dtype = at::toOpMathType(result.scalar_type());
+    return flat(tangents.input.defined() ? tangents.input.to(dtype)
+                                         : result.new_zeros_symint(call_.sizes, dtype));
+  }
+
+  // Where a segment begins, or undefined if there is only one.
+  Tensor heads(const Tensor& like) const {
+    if (!point_.offsets.defined()) return reset_;
+    const Tensor borders =
+        at::zeros_symint({like.sym_size(dim_) + 1}, like.options().dtype(at::kBool))
+            .index_fill(0, point_.offsets.to(at::kLong), true);
+    Tensor heads = reverse_ ? borders.slice(0, 1) : borders.slice(0, 0, -1);
+    while (heads.dim() < like.dim() - dim_) heads = heads.unsqueeze(-1);
+    return heads;
+  }
+
+  // A mask with all the dims of `like`, and its full length.
+  Tensor full(Tensor mask, const Tensor& like) const {
+    while (mask.dim() < like.dim()) mask = mask.unsqueeze(0);
+    c10::SymDimVector shape(mask.sym_sizes());
+    shape[dim_] = like.sym_size(dim_);
+    return mask.expand_symint(shape);
+  }
+
+  // The first position, in the direction of travel, as a dim of one element or none.
+  Tensor opening(const Tensor& x) const {
+    return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
+  }
+
+  // What x has at the next position. The last gets 0.
+  Tensor following(const Tensor& x) const {
+    const Tensor none = at::zeros_like(opening(x));
+    return reverse_ ? at::cat({none, x.slice(dim_, 0, -1)}, dim_)
+                    : at::cat({x.slice(dim_, 1), none}, dim_);
+  }
+
+  // The adjoint as an ordinary scan. Its segments begin one place past where the call's do.
+  Keywords backwards(const Tensor& g, const Tensor& of_state, bool exclusive, Wanted wanted) const {
+    return keywords(of_state, reset_.defined() ? following(full(reset_, g)) : Tensor(),
+                    {.reverse = !reverse_, .exclusive = exclusive, .return_state = wanted.initial});
+  }
+
+  // A reset at the first position discards the initial value.
+  Tensor unless_reset(const Tensor& of_initial, const Tensor& g) const {
+    if (!reset_.defined()) return of_initial;
+    return at::where(opening(full(reset_, g)).any(dim_), 0, of_initial);
+  }
+
+  // The adjoint has kernels of its own, which have no derivative, and no ends for segments.
+  bool fuses(at::TensorList tensors, const Tensor& of_state) const {
+    const bool has_ends =
+        point_.offsets.defined() && (of_state.defined() || point_.values.initial.defined());
+    return !has_ends && are_final(tensors) &&
+           are_final({of_state, reset_, point_.offsets, point_.results[0]});
+  }
+
+  // For an inclusive scan. Given its results h, this finds the gradient of each gain but the first.
+  Variables adjoint(const Tensor& gain, const Tensor& g, const Tensor& of_state, const Tensor& h,
+                    Wanted wanted) const {
+    torch::jit::Stack arguments{gain, g};
+    if (h.defined()) arguments.emplace_back(h);
+    Keywords keywords{
+        {"dim", dim_}, {"initial", of_state}, {"reverse", !reverse_}, {"reset", heads(g)}};
+    if (wanted.initial) keywords["return_state"] = true;
+    const char* const overloads[2][2] = {{"", "state"}, {"weighted", "weighted_state"}};
+    const Tensors scanned =
+        call_op("_adjoint", overloads[h.defined()][wanted.initial], std::move(arguments), keywords);
+    return {scanned[0], h.defined() ? scanned[1] : Tensor(),
+            wanted.initial ? scanned.back() : Tensor()};
+  }
+
+  // The norm of each line of x, which may be broadcast, in the shape of those of `like`.
+  Tensor norms(Tensor x, double order, const Tensor& like, const Tensor& where = {}) const {
+    while (x.dim() < like.dim()) x = x.unsqueeze(0);
+    at::DimVector shape(like.sizes());
+    shape[dim_] = 1;
+    return widened(call_op("vector_norm", "", {x, order, at::IntArrayRef(dim_), true},
+                           {{"where", where}})[0])
+        .expand(shape);
+  }
+
+  // The sure gradients for the doubtful lines, and the quick ones for the rest. A quick one also
+  // stands where the two agree, so that one segment's NaN changes no bit of another's gradient.
+  Variables picked(const Tensor& doubtful, const Variables& sure, const Variables& quick) const {
+    const auto pick = [](const Tensor& mask, const Tensor& first, const Tensor& second) {
+      if (!first.defined()) return first;
+      const bool doubles = at::toRealValueType(first.scalar_type()) == at::kDouble;
+      const Tensor agrees = at::isclose(second.to(first), first, doubles ? 0x1p-51 : 0x1p-22, 0);
+      return at::where(mask.logical_and(agrees.logical_not()), first, second);
+    };
+    return {pick(doubtful, sure.input, quick.input), pick(doubtful, sure.gain, quick.gain),
+            pick(doubtful.squeeze(dim_), sure.initial, quick.initial)};
+  }
+};
+
+}  // namespace lanefold::ops
