@@ -142,6 +142,65 @@ def test_tangents_of_means_do_not_overflow(backend):
         assert jvp(function, (x * -1e9,), (x * 2.0**127,))[1] == 2.0**127
 
 
+def pulled(function, x, g):
+    leaf = x.clone().requires_grad_()
+    return torch.autograd.grad(function(leaf), leaf, g)[0]
+
+
+@pytest.mark.either_emulator
+@pytest.mark.parametrize("order", [1, 2, 3, -1, INF, -INF])
+def test_a_complex_magnitude_may_leave_the_range(backend, order):
+    """A norm's slopes do not change with the scale of x."""
+    x = torch.tensor([[7 + 7j, 6 - 7j, -7 + 5j]], dtype=torch.complex128)
+    step = torch.tensor([[1 + 2j, 3, -1j]], dtype=torch.complex128)
+    stock, ours = (partial(f.vector_norm, ord=order, dim=1) for f in (torch.linalg, lanefold))
+    right = pulled(stock, x, torch.ones(1).double())
+    for dtype, exponents in [(torch.complex64, [125, -148]), (torch.complex128, [1021, -1073])][
+        : 1 if backend.is_gpu else 2
+    ]:
+        for exponent in exponents[: 1 if backend.is_metal else 2]:  # which may flush subnormals
+            close = partial(torch.testing.assert_close, rtol=8 * torch.finfo(dtype).eps, atol=0)
+            far, along = (backend.put(t.to(dtype)) for t in (x * 2.0**exponent, step))
+            close(pulled(ours, far, far.real.new_ones(1)).cpu(), right.to(dtype))
+            tangent = jvp(ours, (far,), (along,))[1].cpu()
+            close(tangent, (right.conj() * step).real.sum(1).to(tangent))
+
+
+@pytest.mark.parametrize("length", [3, 300])
+def test_gradients_may_overflow_before_they_cancel(backend, length):
+    signs = torch.tensor([[1, 1, -1], [1, -1, 1], [-1, 1, 1]])
+    for dtype, large in [(torch.float32, 3e38), (torch.float64, 1.7e308)][: 2 - backend.is_gpu]:
+        g = backend.put(torch.nn.functional.pad(signs.to(dtype), (0, length - 3)) * large)
+        x = -5000 * torch.arange(length).to(g).expand(3, -1)
+        for function in (partial(lanefold.cummax, indices=False), lanefold.logcumsumexp):
+            found = pulled(partial(function, dim=1), x, g).cpu()
+            torch.testing.assert_close(found[:, 0], found.new_full([3], large), rtol=2e-7, atol=0)
+            assert not found[:, 1:].any()
+
+
+def test_a_running_share_scales_down_a_sum_that_overflows(backend):
+    x, g = torch.tensor([-3, 0, -1, -2.0]), torch.full([4], 1e38)
+    g[1:] = 3e38
+    right = pulled(partial(torch.logcumsumexp, dim=0), x.double(), g.double()).float()
+    found = pulled(partial(lanefold.logcumsumexp, dim=0), backend.put(x), backend.put(g))
+    torch.testing.assert_close(found.cpu(), right, rtol=5e-7, atol=0)
+
+
+def test_terms_of_a_tangent_may_overflow_before_they_cancel(backend):
+    big, top = 2.0**70, 2.0**127
+    for function, x, step, right in [
+        (lanefold.var, [1e20, -1e20, 1e20, -1e20], [1e20] * 4, 0),
+        (lanefold.var, [1e20, 2e20, 4e20, -7e20], [1e20] * 4, 0),
+        (lanefold.var, [big, -big, 0], [big + 2.0**50, big, -big], 2.0**120),
+        (lanefold.prod, [big, big, 1], [big, 2.0**50 - big, 0], 2.0**120),
+        (lambda x: lanefold.prod(x[1:], initial=x[0]), [big, big], [big, 2.0**50 - big], 2.0**120),
+        (norm(0.5), [1, 1], [top, -top / 2], top),
+        (norm(1), [1, 1, 1, 1], [top, -top / 2, top, -top / 2], top),
+    ]:
+        x, step = (torch.tensor(t, dtype=torch.float32, device=backend.device) for t in (x, step))
+        assert jvp(function, (x,), (step,))[1].item() == pytest.approx(right, rel=5e-7, abs=0)
+
+
 @pytest.mark.either_emulator
 def test_a_float16_result_does_not_limit_a_gradient(backend):
     def gradient(function, x, dtype, g=1.0):

@@ -3,10 +3,8 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/addcmul.h>
-#include <ATen/ops/complex.h>
 #include <ATen/ops/div.h>
 #include <ATen/ops/full_like.h>
-#include <ATen/ops/imag.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/real.h>
@@ -26,6 +24,11 @@ inline Tensor quotient(const Tensor& x, const Tensor& y) {
   return at::where(y == 0, 0, x / or_one(y));
 }
 
+// 1 / x, or 0 where x is 0.
+inline Split inverse(const Split& x) {
+  return {quotient(at::ones_like(x.fraction), x.fraction), -x.exponent};
+}
+
 // scale x first x second. The last two are in range whenever a product with the slope can be, and
 // are 1 if undefined.
 struct Slope {
@@ -37,6 +40,11 @@ struct Slope {
     const auto [one, other] = halves(split(change) * scale);
     if (!first.defined()) return one * other;
     return stopped_by_zeros(first * one * weighted(other, second), {change, first});
+  }
+
+  Split whole() const {
+    const Split part = first.defined() ? scale * split(first) : scale;
+    return second.defined() ? part * split(second) : part;
   }
 };
 
@@ -56,6 +64,21 @@ class AnySlopes final : public Reduction {
  public:
   using Reduction::Reduction;
 
+  Variables gradient_changes(const Tensor& gradient, const Variables& along, Wanted wanted) const {
+    const Split g = split(with_dims(widened(gradient)));
+    const auto [of_elements, of_initial] =
+        slope_changes(as_terms(as_step(along.input), along.initial));
+    Variables result;
+    if (wanted.input) result.input = as_gradient(rounded(of_elements.conj() * spread(g)));
+    if (wanted.initial) result.initial = as_result(rounded(of_initial.conj() * g));
+    return result;
+  }
+
+  Tensor tangent_change(const Variables& steps, const Variables& along) const {
+    return as_result(rounded(dot(slope_changes(as_terms(as_step(along.input), along.initial)),
+                                 as_terms(as_step(steps.input), steps.initial))));
+  }
+
  protected:
   Tensor input_gradient(const Tensor& g) const override {
     auto [gradient, doubtful] = reads_ && !g.is_complex() ? quick(g) : Attempt();
@@ -64,8 +87,16 @@ class AnySlopes final : public Reduction {
     return gradient.defined() ? at::where_out(gradient, spread(doubtful), sure, gradient) : sure;
   }
 
-  Tensor input_tangent(const Tensor& step) const override {
-    return reduce("sum", slope().times(step));
+  Tensor change(const Tensor& given, const Tensor& of_initial) const override {
+    const Tensor step = given.defined() && call_.fold == Fold::kMoments ? shifted(given) : given;
+    const Slope slope = this->slope();
+    const Tensor quick =
+        plus(step.defined() ? reduce("sum", slope.times(step)) : Tensor(),
+             of_initial.defined() ? times_initial_slope(as_initial(of_initial)) : Tensor());
+    if (is_surely_finite(quick)) return quick;
+    // Terms may overflow where their sum does not.
+    const Terms slopes{slope.whole(), of_initial.defined() ? initial_slope() : Split()};
+    return at::where(quick.isfinite(), quick, rounded(dot(slopes, as_terms(step, of_initial))));
   }
 
   Tensor times_initial_slope(const Tensor& change) const override {
@@ -78,6 +109,36 @@ class AnySlopes final : public Reduction {
   }
 
  private:
+  // Something for each element, and for each initial value if there is one.
+  struct Terms {
+    Split elements;
+    Split initial;
+  };
+
+  Terms as_terms(const Tensor& step, const Tensor& of_initial) const {
+    return {split(step.defined() ? weighted(step, kept_) : at::zeros_like(x_)),
+            split_initial(of_initial)};
+  }
+
+  // It may have a wider range than the elements.
+  Split split_initial(const Tensor& x) const {
+    if (!x.defined()) return {};
+    const Split start = split(x.to(at::promoteTypes(x.scalar_type(), x_.scalar_type())));
+    return {as_initial(start.fraction), at::real(as_initial(start.exponent))};
+  }
+
+  Split total(const Split& terms) const {
+    const Tensor largest =
+        reduce("amax", at::where(terms.fraction == 0, -kInfinity, terms.exponent));
+    const Tensor exponent = as_reference(largest);
+    return split(reduce("sum", rounded({terms.fraction, terms.exponent - spread(exponent)})),
+                 exponent);
+  }
+
+  Split dot(const Terms& slopes, const Terms& steps) const {
+    return total(slopes.elements * steps.elements) + slopes.initial * steps.initial;
+  }
+
   // A gradient by plain arithmetic, and the results for which that will not do.
   struct Attempt {
     Tensor gradient;
@@ -97,13 +158,13 @@ class AnySlopes final : public Reduction {
   Slope slope() const {
     switch (call_.fold) {
       case Fold::kProd: return {product_of_others()};
-      case Fold::kMoments: return slope_of_moments();
+      case Fold::kMoments: return call_.op.variant ? slope_of_deviation() : slope_of_variance(x_);
       case Fold::kLogsumexp: {
         const Shares shares = this->shares();
         return {spread(shares.scale), shares.elements, shares.elements};
       }
       case Fold::kNorm2: {
-        const auto [x, exponent] = in_unit();
+        const auto [x, exponent] = in_unit(x_);
         return {
             spread(split(quotient(at::ones_like(exponent), reduce("vector_norm", x)), -exponent)),
             x_.conj()};
@@ -112,20 +173,65 @@ class AnySlopes final : public Reduction {
     }
   }
 
+  // A product's has no derivative, and only tangents need it.
+  Split initial_slope() const {
+    if (call_.fold == Fold::kProd) {
+      const Tensors parts = reduce_all("_split_prod", x_, {});
+      return {parts[0], at::real(parts[1])};
+    }
+    const Shares shares = this->shares();
+    return Slope{shares.scale, shares.initial, shares.initial}.whole();
+  }
+
+  // The tangents of the slopes. With s for a slope, v for a step and t for the tangent of y:
+  //   log-sum    s (v - t)
+  //   std        (v' / freedom - s t) / y, where v' is v less its mean
+  //   2-norm     (conj(v) - s t) / y
+  //   p-norm     s ((p - 1) (Re(v / x) - t / y) - i Im(v / x))
+  // The last three results grow in proportion to x, so y is their tangent along x.
+  Terms slope_changes(const Terms& steps) const {
+    if (call_.fold == Fold::kProd) return product_changes(steps);
+    const Split& v = steps.elements;
+    const auto halved = [](const Split& x) { return Split{x.fraction, x.exponent - 1}; };
+    if (call_.fold == Fold::kMoments && !call_.op.variant)
+      return {slope_of_variance(rounded(v)).whole(), {}};
+
+    const Split s = slope().whole();
+    if (call_.fold == Fold::kLogsumexp) {
+      const Split of_initial = initial_.defined() ? initial_slope() : Split();
+      const Split t = dot({s, of_initial}, steps);
+      return {s * (v + spread(-t)), of_initial * (steps.initial + -t)};
+    }
+    if (call_.fold == Fold::kMoments) {
+      const Tensor step = shifted(rounded(v));
+      const Split t = total(s * split(step));
+      const auto [x, exponent] = centred(x_);
+      const Split y = total(s * split(x, spread(exponent)));
+      return {(halved(slope_of_variance(step).whole()) + s * spread(-t)) * spread(inverse(y)), {}};
+    }
+    const Split x = split(x_);
+    const Split t = total((s * v).real());
+    const Split over_y = inverse(total((s * x).real()));
+    if (call_.fold == Fold::kNorm2) return {(v.conj() + s * spread(-t)) * spread(over_y), {}};
+    const Split ratio = v * inverse(x);
+    const Split radial = ratio.real() + spread(-t * over_y);
+    const Split turn = x_.is_complex()
+                           ? Split{at::real(ratio.fraction) - ratio.fraction, ratio.exponent}
+                           : Split();
+    return {s * (split(radial.fraction * (call_.order - 1), radial.exponent) + turn), {}};
+  }
+
   // The result, worked out again if it was rounded to 16 bits.
   Tensor unrounded(const char* op, Keywords keywords = {}) const {
     return point_.results[0].element_size() > 2 ? y(0) : reduce(op, x_, std::move(keywords));
   }
 
   // The elements over a power of two near the largest, and its exponent.
-  Split in_unit() const {
-    const Tensor largest = reduce("vector_norm", x_.detach(), {{"ord", kInfinity}});
+  Split in_unit(const Tensor& x) const {
+    const Tensor largest = reduce("vector_norm", constant(x), {{"ord", kInfinity}});
     const double reach = largest.scalar_type() == at::kDouble ? 1022 : 126;
     const Tensor exponent = exponent_of(largest).clamp(-reach, reach);
-    const Tensor scale = spread((-exponent).exp2());
-    if (!x_.is_complex()) return {x_ * scale, exponent};
-    // A complex product would turn the other part of an infinity into NaN.
-    return {at::complex(at::real(x_) * scale, at::imag(x_) * scale), exponent};
+    return {scaled(x, spread((-exponent).exp2())), exponent};
   }
 
   // A product that is a normal number has no factor that is zero or infinite.
@@ -137,31 +243,53 @@ class AnySlopes final : public Reduction {
             })};
   }
 
-  // The product of the elements before, times that of those after.
-  Split product_of_others() const {
+  // For each element, what x -> element x + bias leaves of `initial` on one side of it.
+  Split beside(bool reverse, const Split& bias, const Tensor& initial) const {
     at::DimVector last;
     for (int64_t k = -std::ssize(call_.dims); k < 0; ++k) last.push_back(k);
     const bool moves = last.size() > 1;
-    const Tensor moved = moves ? x_.movedim(call_.dims, last) : x_;
-    const Tensor x = moves ? moved.flatten(last[0]) : moved;
-    const Tensor zeros = at::zeros_like(x);
-    const auto side = [&](bool reverse) {
-      return unbounded_recurrence(x, {zeros, {}},
-                                  {{"dim", moves ? -1 : call_.dims[0]},
-                                   {"initial", at::ones({}, x.options())},
-                                   {"offsets", point_.offsets},
-                                   {"reverse", reverse},
-                                   {"exclusive", true}})
-          .results;
+    const auto as_lines = [&](const Tensor& x) {
+      return moves && x.defined() ? x.movedim(call_.dims, last).flatten(last[0]) : x;
     };
-    Split others = (side(false) * side(true)).map([&](const Tensor& part) {
-      return moves ? part.reshape_symint(moved.sym_sizes()).movedim(last, call_.dims) : part;
+    const Split scanned = unbounded_recurrence(as_lines(x_), bias.map(as_lines),
+                                               {{"dim", moves ? -1 : call_.dims[0]},
+                                                {"initial", initial},
+                                                {"offsets", point_.offsets},
+                                                {"reverse", reverse},
+                                                {"exclusive", true}})
+                              .results;
+    if (!moves) return scanned;
+    const Tensor moved = x_.movedim(call_.dims, last);
+    return scanned.map([&](const Tensor& part) {
+      return part.reshape_symint(moved.sym_sizes()).movedim(last, call_.dims);
     });
-    if (!initial_.defined()) return others;
-    // It may have a wider range than the elements.
-    const Tensor& initial = point_.values.initial;
-    const Split start = split(initial.to(at::promoteTypes(initial.scalar_type(), x.scalar_type())));
-    return others * spread(Split{as_initial(start.fraction), at::real(as_initial(start.exponent))});
+  }
+
+  // The products of the elements before each, and of those after.
+  std::pair<Split, Split> sides() const {
+    const Split zeros{at::zeros_like(x_), {}};
+    const Tensor one = at::ones({}, x_.options());
+    return {beside(false, zeros, one), beside(true, zeros, one)};
+  }
+
+  Split times_initial(const Split& x) const {
+    return initial_.defined() ? x * spread(split_initial(point_.values.initial)) : x;
+  }
+
+  Split product_of_others() const {
+    const auto [before, after] = sides();
+    return times_initial(before * after);
+  }
+
+  Terms product_changes(const Terms& steps) const {
+    const auto [before, after] = sides();
+    const Split& v = steps.elements;
+    const Split change =
+        times_initial(beside(false, v * before, {}) * after + before * beside(true, v * after, {}));
+    if (!initial_.defined()) return {change, {}};
+    const Split others = before * after;
+    return {steps.initial.fraction.defined() ? change + others * spread(steps.initial) : change,
+            total(others * v)};
   }
 
   Tensor freedom() const { return (count(x_) - call_.correction).clamp_min(0); }
@@ -178,19 +306,32 @@ class AnySlopes final : public Reduction {
             })};
   }
 
-  Slope slope_of_moments() const {
-    const auto [x, exponent] = in_unit();
-    const Tensor freedom = this->freedom();
-    const Tensor defined = freedom > 0;
+  // The slopes of a variance add up to 0, so its steps can lose the part that they all have.
+  Tensor shifted(const Tensor& step) const {
+    if (step.sym_numel().maybe_as_int() == 0) return step;
+    const Tensors range = reduce_all("aminmax", constant(step), {});
+    return step - spread(range[0].clamp_min(0) + range[1].clamp_max(0));
+  }
+
+  // Each element less the mean. The exponents are one for each result.
+  Split centred(const Tensor& elements) const {
+    const auto [x, exponent] = in_unit(elements);
     const Tensor roughly = difference(x, spread(reduce("mean", x)));
     // A segment that is too short is one NaN, which the caller can drop, and has no slope.
-    const Tensor rest = at::where(defined, reduce("mean", roughly),
+    const Tensor rest = at::where(freedom() > 0, reduce("mean", roughly),
                                   selects() ? 0 : std::numeric_limits<double>::quiet_NaN());
-    const Tensor centred = weighted(difference(roughly, spread(rest)), kept_);
-    if (!call_.op.variant)
-      return {spread(split(quotient(at::full_like(rest, 2), freedom), exponent)), centred};
-    const Tensor divisor = reduce("vector_norm", centred) * freedom.sqrt();
-    return {spread(split(quotient(at::ones_like(rest), divisor))), centred};
+    return {weighted(difference(roughly, spread(rest)), kept_), exponent};
+  }
+
+  Slope slope_of_variance(const Tensor& elements) const {
+    const auto [x, exponent] = centred(elements);
+    return {spread(split(quotient(at::full_like(exponent, 2), freedom()), exponent)), x};
+  }
+
+  Slope slope_of_deviation() const {
+    const Tensor x = centred(x_).fraction;
+    const Tensor divisor = reduce("vector_norm", x) * freedom().sqrt();
+    return {spread(split(quotient(at::ones_like(divisor), divisor))), x};
   }
 
   // Shares are taken against the largest term. The result would not do, as its rounding is as
@@ -249,7 +390,7 @@ class AnySlopes final : public Reduction {
   // that counts most, as the power would magnify the rounding of y.
   Slope slope_of_powers() const {
     const double power = call_.order - 1;
-    const Tensor size = x_.abs();
+    const Tensor size = relative_sizes();
     const Tensor unit = spread(reduce(call_.order > 0 ? "amax" : "amin", size.detach()));
     const Tensor counts = (weighted(size, kept_) != 0).logical_and(unit != 0);
     const Tensor over = at::where(counts, size, 1);
@@ -263,7 +404,7 @@ class AnySlopes final : public Reduction {
                  counts.logical_and(root != 0));
     const Tensor total = or_one(reduce("nansum", (half * root).square()));
     const Split scale = split(total.pow(-power / call_.order / 2));
-    return {spread(scale * scale), x_.sgn().conj() * half, half};
+    return {spread(scale * scale), directions() * half, half};
   }
 };
 

@@ -1,46 +1,17 @@
 #include "ops/autograd.h"
 
-#include <ATen/ops/real.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
-#include "ops/derivatives.h"
+#include "ops/derivative_operator.h"
+#include "ops/nodes.h"
 
 namespace lanefold::ops {
 namespace {
 
-using at::Tensor;
-using torch::autograd::Node;
-using torch::autograd::variable_list;
-
-bool is_differentiable(const Tensor& x) { return x.is_floating_point() || x.is_complex(); }
-bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).defined(); }
 Tensor or_undefined(const Tensor* x) { return x != nullptr ? *x : Tensor(); }
 
-// What a gradient must be brought to.
-struct Form {
-  c10::SymDimVector sizes;
-  bool is_complex = false;
-};
-
-// Autograd would sum over the broadcast dims too, but in an order that follows the thread count.
-Tensor conformed(Tensor gradient, const Form& form) {
-  if (!gradient.defined()) return gradient;
-  if (gradient.is_complex() && !form.is_complex) gradient = at::real(gradient);
-  const int64_t added = gradient.dim() - std::ssize(form.sizes);
-  at::DimVector dims;
-  for (int64_t dim = 0; dim < gradient.dim(); ++dim) {
-    const bool single = dim < added || form.sizes[dim - added].maybe_as_int() == 1;
-    if (single && gradient.sym_size(dim).maybe_as_int() != 1) dims.push_back(dim);
-  }
-  if (dims.empty()) return gradient;
-  return call_op("sum", "", {widened(gradient), at::IntArrayRef(dims), true}, {})[0].reshape_symint(
-      form.sizes);
-}
-
-class FoldNode final : public Node {
+class FoldNode final : public SavingNode {
  public:
   FoldNode(std::string name, Linearisation call) : name_(std::move(name)), call_(std::move(call)) {}
 
@@ -50,8 +21,7 @@ class FoldNode final : public Node {
   void save(const Point& point) {
     const bool linear = call_.is_linear();
     for (const Tensor& x : {point.values.input, point.values.gain, point.values.initial}) {
-      forms_.push_back(x.defined() ? Form{c10::SymDimVector(x.sym_sizes()), x.is_complex()}
-                                   : Form{});
+      forms_.emplace_back(x);
       saved_.emplace_back(linear ? Tensor() : x, /*is_output=*/false);
     }
     for (const Tensor& x : {point.flags, point.offsets, point.exponents})
@@ -61,17 +31,13 @@ class FoldNode final : public Node {
       saved_.emplace_back(result, is_differentiable(result));
   }
 
-  void release_variables() override {
-    const std::scoped_lock lock(mutex_);
-    for (auto& tensor : saved_) tensor.reset_data();
-  }
-
  protected:
   variable_list apply(variable_list&& gradients) override {
     const std::scoped_lock lock(mutex_);
     if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(3);
-    variable_list saved;
-    for (const auto& tensor : saved_) saved.push_back(tensor.unpack(getptr()));
+    variable_list saved = unpack();
+    const bool by_operator = needs_operator(call_, saved, gradients);
+    if (by_operator && call_.is_linear()) stand_in(saved, gradients[0]);
     const Point point{{saved[0], saved[1], saved[2]},
                       saved[3],
                       saved[4],
@@ -79,39 +45,34 @@ class FoldNode final : public Node {
                       at::TensorList(saved).slice(6)};
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
-    const Variables found = (call_.op.is_scan() ? scan_gradients : reduction_gradients)(
+    const Variables found = (by_operator ? gradients_by_operator : formulas_for(call_).gradients)(
         call_, point, gradients, wanted);
     return {conformed(found.input, forms_[0]), conformed(found.gain, forms_[1]),
             conformed(found.initial, forms_[2])};
   }
 
  private:
+  // A sum has kept no variable or result, and the operator takes its shapes from those.
+  void stand_in(variable_list& saved, const Tensor& gradient) const {
+    for (size_t k = 0; k < forms_.size(); ++k) {
+      if (forms_[k].dtype == at::ScalarType::Undefined) continue;
+      saved[k] =
+          at::zeros({}, gradient.options().dtype(forms_[k].dtype)).expand_symint(forms_[k].sizes);
+    }
+    saved.push_back(gradient);
+  }
+
   std::string name_;
   Linearisation call_;
-  std::vector<torch::autograd::SavedVariable> saved_;
   c10::SmallVector<Form, 3> forms_;
 };
 
-// Nodes were held by std::shared_ptr before they were by c10::intrusive_ptr.
-template <class Pointer = decltype(torch::autograd::Edge::function), class N = FoldNode>
-Pointer make_node(std::string name, const Linearisation& call) {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
-    return std::shared_ptr<N>(new N(std::move(name), call), [](N* node) { deleteNode(node); });
-  } else {
-    return c10::make_intrusive<N>(std::move(name), call);
-  }
-}
-
 // All tangents are worked out before any is set, or they would be differentiated in their turn.
 void set_tangents(const Linearisation& call, Point point, const variable_list& results) {
-  const auto split = [](Tensor& x) {
-    if (!has_tangent(x)) return Tensor();
-    return std::exchange(x, x._fw_primal(0))._fw_grad(0);
-  };
-  const Variables tangents{split(point.values.input), split(point.values.gain),
-                           split(point.values.initial)};
-  const Tensors changes =
-      (call.op.is_scan() ? scan_tangents : reduction_tangents)(call, point, tangents);
+  const Variables steps{take_tangent(point.values.input), take_tangent(point.values.gain),
+                        take_tangent(point.values.initial)};
+  const Tensors changes = (call.has_any_slopes() ? tangents_by_operator
+                                                 : formulas_for(call).tangents)(call, point, steps);
   const Tensor* change = changes.begin();
   for (const Tensor& result : results) {
     if (!is_differentiable(result)) continue;
@@ -157,10 +118,9 @@ class FoldAutograd final : public c10::OperatorKernel {
     if (!is_differentiable(results[0])) return;
     point.results = results;
 
-    decltype(make_node("", call)) node;
+    NodePointer node;
     if (torch::autograd::compute_requires_grad(variables)) {
-      node = make_node(handle.schema().name() + "Backward", call);
-      node->set_next_edges(torch::autograd::collect_next_edges(variables));
+      node = make_node<FoldNode>(variables, handle.schema().name() + "Backward", call);
       for (const Tensor& result : results) {
         if (is_differentiable(result)) torch::autograd::set_history(result, node);
       }

@@ -6,6 +6,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
 
+#include <bit>
+
 #include "ops/call.h"
 #include "ops/devices.h"
 
@@ -37,6 +39,18 @@ Linearisation::Linearisation(const Operator& op, const Request& request)
 
 bool Linearisation::is_linear() const {
   return (fold == Fold::kTotal && !options.ignore_nan) || fold == Fold::kCumsum;
+}
+
+bool Linearisation::has_any_slopes() const {
+  return fold == Fold::kCumprod || fold == Fold::kRecurrence || fold == Fold::kProd ||
+         fold == Fold::kMoments || fold == Fold::kLogsumexp || fold == Fold::kNorm2 ||
+         fold == Fold::kNormP;
+}
+
+c10::SymInt Linearisation::length() const {
+  c10::SymInt count = 1;
+  for (const int64_t dim : dims) count *= sizes[dim];
+  return count;
 }
 
 Tensors call_op(const std::string& name, const std::string& overload, torch::jit::Stack arguments,
@@ -82,6 +96,40 @@ bool are_readable(at::TensorList tensors) {
          });
 }
 
+// The vmap of `is_grads_batched` has no rule for `detach`.
+Tensor constant(const Tensor& x) {
+  if (!x.defined()) return x;
+  if (!x.key_set().has(c10::DispatchKey::Batched)) return x.detach();
+  const at::NoGradGuard backward;
+  const at::AutoFwGradMode forward(false);
+  return x.clone();
+}
+
+bool is_surely_finite(const Tensor& x) {
+  if (!are_readable(x)) return false;
+  const auto total = call_op("sum", "", {x}, {})[0].item<c10::complex<double>>();
+  return std::isfinite(total.real() + total.imag());
+}
+
+Tensors despite_overflow(const c10::SymInt& count, at::TensorList changes,
+                         c10::function_ref<Tensors(at::TensorList)> linear) {
+  Tensors results = linear(changes);
+  const auto stands = [](const Tensor& x) { return !x.defined() || is_surely_finite(x); };
+  if (std::ranges::all_of(results, stands)) return results;
+
+  const auto most = static_cast<uint64_t>(count.maybe_as_int().value_or(i64{1} << kHeadroom));
+  const double room = 8 * static_cast<double>(std::bit_ceil(most));
+  Tensors smaller;
+  for (const Tensor& change : changes)
+    smaller.push_back(change.defined() ? widened(change) / room : change);
+  const Tensors again = linear(smaller);
+  for (size_t k = 0; k < results.size(); ++k) {
+    if (results[k].defined())
+      results[k] = at::where(results[k].isfinite(), results[k], again[k] * room);
+  }
+  return results;
+}
+
 Tensor widened(const Tensor& x) {
   return x.defined() && x.is_floating_point() ? x.to(at::toOpMathType(x.scalar_type())) : x;
 }
@@ -96,7 +144,7 @@ Tensor weighted(const Tensor& x, const Tensor& weight) {
 Tensor plus(const Tensor& a, const Tensor& b) { return !a.defined() ? b : b.defined() ? a + b : a; }
 
 Tensor stopped_by_zeros(const Tensor& x, at::TensorList factors) {
-  if (are_readable(x) && !call_op("sum", "", {x}, {})[0].isnan().item<bool>()) return x;
+  if (is_surely_finite(x)) return x;
   Tensor zero = factors[0] == 0;
   for (const Tensor& factor : factors.slice(1)) zero = zero.logical_or(factor == 0);
   // Any other 0 must stay as it came, for it has a derivative.
@@ -107,9 +155,8 @@ Tensor slope_times(const Tensor& a, const Tensor& b) { return stopped_by_zeros(a
 
 Tensor positions(const Linearisation& call, at::Device device) {
   c10::SymDimVector shape(call.sizes.size(), 1);
-  c10::SymInt count = 1;
-  for (const int64_t dim : call.dims) count *= shape[dim] = call.sizes[dim];
-  return at::arange(count, at::TensorOptions(at::kLong).device(device)).view_symint(shape);
+  for (const int64_t dim : call.dims) shape[dim] = call.sizes[dim];
+  return at::arange(call.length(), at::TensorOptions(at::kLong).device(device)).view_symint(shape);
 }
 
 }  // namespace lanefold::ops

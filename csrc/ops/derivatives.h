@@ -4,6 +4,8 @@
 // tries plain arithmetic, and keeps that for each line where it is sure to be right.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "ops/operators.h"
 #include "ops/request.h"
 
@@ -38,6 +40,11 @@ struct Linearisation {
 
   // Sums need none of their variables or results, and so must not keep them.
   bool is_linear() const;
+  // Whether a slope may leave the range where a derivative does not.
+  bool has_any_slopes() const;
+
+  // How many elements a line has.
+  c10::SymInt length() const;
 
   const Operator& op;
   plan::Fold fold;
@@ -55,14 +62,24 @@ struct Linearisation {
 
 // Gradients come from those of the results, any but not all of which may be undefined. They may be
 // broadcast and of another dtype, which the caller mends. Tangents are for the differentiable
-// results.
-Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
-                         Wanted wanted);
-Variables reduction_gradients(const Linearisation& call, const Point& point,
-                              at::TensorList gradients, Wanted wanted);
-Tensors scan_tangents(const Linearisation& call, const Point& point, const Variables& tangents);
-Tensors reduction_tangents(const Linearisation& call, const Point& point,
-                           const Variables& tangents);
+// results, and come from steps of the variables.
+struct Formulas {
+  Variables (*gradients)(const Linearisation&, const Point&, at::TensorList gradients, Wanted);
+  Tensors (*tangents)(const Linearisation&, const Point&, const Variables& steps);
+  // How those two change as the variables move `along`. Only a call that `has_any_slopes` has
+  // these.
+  Variables (*gradient_changes)(const Linearisation&, const Point&, at::TensorList gradients,
+                                const Variables& along, Wanted);
+  Tensors (*tangent_changes)(const Linearisation&, const Point&, const Variables& steps,
+                             const Variables& along);
+};
+
+extern const Formulas kScanFormulas;
+extern const Formulas kReductionFormulas;
+
+inline const Formulas& formulas_for(const Linearisation& call) {
+  return call.op.is_scan() ? kScanFormulas : kReductionFormulas;
+}
 
 // What those share.
 
@@ -83,6 +100,16 @@ bool are_final(at::TensorList tensors);
 bool are_plain(at::TensorList tensors);
 // Whether they are also on the host, where their values can be read with no wait.
 bool are_readable(at::TensorList tensors);
+
+// x, with no derivative. It may be undefined.
+at::Tensor constant(const at::Tensor& x);
+// Whether x can be read, and has no infinity or NaN. A sum that overflows makes this false too.
+bool is_surely_finite(const at::Tensor& x);
+// The results of a linear function whose partial sums are at most a few times `count` changes.
+// Those that are not finite are found again from smaller changes, which for the rest could
+// underflow.
+Tensors despite_overflow(const c10::SymInt& count, at::TensorList changes,
+                         c10::function_ref<Tensors(at::TensorList)> linear);
 
 // 16-bit floats are differentiated in float32, and rounded once.
 at::Tensor widened(const at::Tensor& x);

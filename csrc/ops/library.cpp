@@ -6,6 +6,7 @@
 
 #include "cpu/kernels.h"
 #include "ops/autograd.h"
+#include "ops/derivative_operator.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
 #include "ops/transforms.h"
@@ -145,6 +146,7 @@ TORCH_LIBRARY(lanefold, library) {
     if (op.fold == plan::Fold::kAdjoint) continue;
     for (const Form form : forms_of(op)) define_numbers(library, schema_of(op, form));
   }
+  define_derivatives(library);
   library.def("_public_names", public_names);
   library.def("_tune", tune);
   library.def("_instruction_set", [] { return std::string(cpu::instruction_set().name); });

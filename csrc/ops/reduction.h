@@ -3,15 +3,21 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/complex.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/imag.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/real.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/sub.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 
 #include "cpu/host.h"
+#include "ops/doubts.h"
 #include "ops/split.h"
 
 namespace lanefold::ops {
@@ -49,34 +55,39 @@ class Reduction {
     const bool copies = call_.is_linear() && call_.op.divisor == Divisor::kNone;
     const Tensor g = with_dims(copies ? gradient : widened(gradient));
     Variables result;
-    if (wanted.input) {
-      result.input = weighted(input_gradient(g), kept_).expand_symint(call_.sizes);
-      if (call_.scalar) result.input = result.input.squeeze(0);
-    }
+    if (wanted.input) result.input = as_gradient(input_gradient(g));
     if (wanted.initial)
       result.initial = times_initial_slope(g.conj()).conj().reshape_symint(gradient.sym_sizes());
     return result;
   }
 
   Tensor tangent(const Variables& tangents) const {
-    Tensor change;
-    if (const Tensor& step = tangents.input; step.defined()) {
-      const at::ScalarType dtype = at::promoteTypes(call_.dtype, call_.cast.value_or(call_.dtype));
-      change = input_tangent(as_input(step.to(at::toOpMathType(dtype))));
-    }
-    if (tangents.initial.defined())
-      change = plus(change, times_initial_slope(as_initial(tangents.initial)));
-    return change.reshape_symint(point_.results[k_].sym_sizes());
+    return as_result(change(as_step(tangents.input), tangents.initial));
   }
 
  protected:
   virtual Tensor input_gradient(const Tensor& g) const = 0;
-  virtual Tensor input_tangent(const Tensor& step) const = 0;
+  // Either step may be undefined. That of the initial value is as it was given.
+  virtual Tensor change(const Tensor& step, const Tensor& of_initial) const = 0;
   virtual Tensor times_initial_slope(const Tensor& change) const = 0;
 
   bool selects() const { return kept_.defined() || point_.offsets.defined(); }
   Tensor as_input(const Tensor& x) const { return call_.scalar ? x.unsqueeze(0) : x; }
   Tensor y(size_t k) const { return widened(with_dims(point_.results[k])); }
+
+  Tensor as_result(const Tensor& x) const {
+    return x.reshape_symint(point_.results[k_].sym_sizes());
+  }
+
+  Tensor as_gradient(const Tensor& x) const {
+    const Tensor gradient = weighted(x, kept_).expand_symint(call_.sizes);
+    return call_.scalar ? gradient.squeeze(0) : gradient;
+  }
+
+  Tensor as_step(const Tensor& x) const {
+    const at::ScalarType dtype = at::promoteTypes(call_.dtype, call_.cast.value_or(call_.dtype));
+    return x.defined() ? as_input(x.to(at::toOpMathType(dtype))) : x;
+  }
 
   Tensor as_initial(const Tensor& x) const {
     const Tensor& result = point_.results[0];
@@ -119,9 +130,24 @@ class Reduction {
     if (selects())
       return reduce("sum", at::ones({}, options.dtype(at::kBool)).expand_symint(call_.sizes))
           .to(options);
-    c10::SymInt count = 1;
-    for (const int64_t dim : call_.dims) count *= call_.sizes[dim];
-    return at::scalar_tensor(count, options);
+    return at::scalar_tensor(call_.length(), options);
+  }
+
+  // x times a real number. A complex product would turn the other part of an infinity into NaN.
+  static Tensor scaled(const Tensor& x, const Tensor& scale) {
+    return x.is_complex() ? at::complex(at::real(x) * scale, at::imag(x) * scale) : x * scale;
+  }
+
+  // sgn(x), conjugated: the slope of |x|.
+  Tensor directions() const {
+    return (has_sound_sizes() ? x_ : scaled(x_, rescaling(x_.detach().abs()))).sgn().conj();
+  }
+
+  // |x|, times a power of two that each result's elements share.
+  Tensor relative_sizes() const {
+    if (has_sound_sizes()) return x_.abs();
+    const Tensor largest = reduce("vector_norm", x_.detach(), {{"ord", kInfinity}});
+    return scaled(x_, spread(rescaling(largest))).abs();
   }
 
   // Each new tensor of the input's size costs more in page faults than a pass over it does. Where
@@ -157,6 +183,25 @@ class Reduction {
   bool reads_ = false;  // whether values can be looked at
 
  private:
+  // The magnitude of a finite complex number may overflow, or be rounded to a subnormal one.
+  bool has_sound_sizes() const {
+    if (!x_.is_complex()) return true;
+    if (!reads_) return false;
+    const Tensor parts = at::view_as_real(x_.resolve_conj());
+    return !doubts(parts, parts, [](auto part, auto) {
+              return part == 0 || (std::isnormal(part) && std::isfinite(2 * part));
+            }).defined();
+  }
+
+  // A power of two that brings such a magnitude into range, or 1.
+  static Tensor rescaling(const Tensor& size) {
+    const double least = size.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
+                                                           : std::numeric_limits<float>::min();
+    return at::ones_like(size)
+        .masked_fill(size == kInfinity, 0.5)
+        .masked_fill(size < least, 0x1p64);
+  }
+
   bool is_own(const Tensor& x) const { return x.defined() && x.is_same(own_); }
 
   mutable Tensor own_;

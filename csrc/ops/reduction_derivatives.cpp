@@ -8,16 +8,14 @@ namespace {
 
 std::unique_ptr<Reduction> slopes_of(const Linearisation& call, const Point& point,
                                      at::TensorList gradients, size_t k) {
-  if (call.fold == Fold::kProd || (call.fold == Fold::kMoments && k == 0) ||
-      call.fold == Fold::kLogsumexp || call.fold == Fold::kNorm2 || call.fold == Fold::kNormP)
+  // The mean that comes with a variance has small ones.
+  if (call.has_any_slopes() && k == 0)
     return std::make_unique<AnySlopes>(call, point, gradients, k);
   return std::make_unique<SmallSlopes>(call, point, gradients, k);
 }
 
-}  // namespace
-
-Variables reduction_gradients(const Linearisation& call, const Point& point,
-                              at::TensorList gradients, Wanted wanted) {
+Variables gradients_of(const Linearisation& call, const Point& point, at::TensorList gradients,
+                       Wanted wanted) {
   Variables total;
   for (size_t k = 0; k < gradients.size(); ++k) {
     if (!gradients[k].defined()) continue;
@@ -27,12 +25,27 @@ Variables reduction_gradients(const Linearisation& call, const Point& point,
   return total;
 }
 
-Tensors reduction_tangents(const Linearisation& call, const Point& point,
-                           const Variables& tangents) {
+Tensors tangents_of(const Linearisation& call, const Point& point, const Variables& steps) {
   Tensors changes;
   for (size_t k = 0; k < point.results.size() && point.results[k].scalar_type() != at::kLong; ++k)
-    changes.push_back(slopes_of(call, point, {}, k)->tangent(tangents));
+    changes.push_back(slopes_of(call, point, {}, k)->tangent(steps));
   return changes;
 }
+
+Variables gradient_changes_of(const Linearisation& call, const Point& point,
+                              at::TensorList gradients, const Variables& along, Wanted wanted) {
+  if (!gradients[0].defined()) return {};
+  return AnySlopes(call, point, {}, 0).gradient_changes(gradients[0], along, wanted);
+}
+
+Tensors tangent_changes_of(const Linearisation& call, const Point& point, const Variables& steps,
+                           const Variables& along) {
+  return {AnySlopes(call, point, {}, 0).tangent_change(steps, along)};
+}
+
+}  // namespace
+
+const Formulas kReductionFormulas{gradients_of, tangents_of, gradient_changes_of,
+                                  tangent_changes_of};
 
 }  // namespace lanefold::ops

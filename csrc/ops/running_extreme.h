@@ -19,28 +19,16 @@ class RunningExtreme : Travel {
  public:
   RunningExtreme(const Linearisation& call, const Point& point)
       : Travel(call, point),
-        length_(flat(point.values.input).sym_size(dim_)),
+        length_(call.length()),
         segments_(point.offsets.defined() ? point.offsets.sym_size(0) - 1 : c10::SymInt(1)) {}
 
   Variables gradients(at::TensorList gradients, Wanted wanted) const {
-    auto [g, of_state] = sort(gradients);
-    g = widened(g);
-    Tensor sources = this->sources(lags_);
-    const bool all_elements = !lags_ && !point_.values.initial.defined() && !of_state.defined();
-    // A scatter adds with no spare digits, and on a GPU in no fixed order. So but for the CPU's
-    // short lines, each source gets one term, and zeros.
-    constexpr int64_t kShortLine = 256;
-    if (!runs_on_host(g.device()) || length_.maybe_as_int().value_or(kShortLine) >= kShortLine) {
-      const Tensor first = total_runs(g, sources);
-      if (all_elements) return {unflat(g), {}, {}};
-      sources = at::where(first, sources, places());
-    }
-    const auto add = [&](const Tensor& total, const Tensor& to, const Tensor& x) {
-      return are_final({total, to, x}) ? total.scatter_add_(dim_, to, x)
-                                       : total.scatter_add(dim_, to, x);
-    };
-    Tensor total = add(zeros(g, all_elements ? length_ : length_ + segments_ + 1), sources, g);
-    if (of_state.defined()) total = add(total, sources_of_states(), with_dim(of_state.to(g)));
+    const Tensor sources = this->sources(lags_);
+    // The state's gradient may undo an overflow of the others' sum, so it is guarded with them.
+    const Tensor total = despite_overflow(length_, gradients, [&](at::TensorList gradients) {
+      const auto [g, of_state] = sort(gradients);
+      return Tensors{at_sources(widened(g), of_state, sources)};
+    })[0];
     return {unflat(total.narrow_symint(dim_, 0, length_)),
             {},
             wanted.initial ? as_end(total.narrow_symint(dim_, length_, segments_)) : Tensor()};
@@ -97,6 +85,26 @@ class RunningExtreme : Travel {
     while (column.dim() < sources.dim() - dim_) column = column.unsqueeze(-1);
     return at::cat({sources, zeros(sources, segments_) + column}, dim_)
         .index_select(dim_, at::where(begins == ends, initials, reverse_ ? begins : ends - 1));
+  }
+
+  // The sum of the gradients of each source's copies.
+  Tensor at_sources(Tensor g, const Tensor& of_state, Tensor sources) const {
+    const bool all_elements = !lags_ && !point_.values.initial.defined() && !of_state.defined();
+    // A scatter adds with no spare digits, and on a GPU in no fixed order. So but for the CPU's
+    // short lines, each source gets one term, and zeros.
+    constexpr int64_t kShortLine = 256;
+    if (!runs_on_host(g.device()) || length_.maybe_as_int().value_or(kShortLine) >= kShortLine) {
+      const Tensor first = total_runs(g, sources);
+      if (all_elements) return g;
+      sources = at::where(first, sources, places());
+    }
+    const auto add = [&](const Tensor& total, const Tensor& to, const Tensor& x) {
+      return are_final({total, to, x}) ? total.scatter_add_(dim_, to, x)
+                                       : total.scatter_add(dim_, to, x);
+    };
+    const Tensor total =
+        add(zeros(g, all_elements ? length_ : length_ + segments_ + 1), sources, g);
+    return of_state.defined() ? add(total, sources_of_states(), with_dim(of_state.to(g))) : total;
   }
 
   // Moves the sum of g over each run of one source to the run's first place, which it returns.

@@ -37,29 +37,87 @@ class RunningProduct : LinearTravel {
     auto [g, of_state] = sort(gradients);
     // A bfloat16 has the range of a float, so the quick path can take it as it is.
     if (g.scalar_type() != at::kBFloat16 || multiplies_ || lags_) g = g.to(dtype_);
-    if (multiplies_) wanted = {.input = false, .gain = wanted.input, .initial = wanted.initial};
-    const Variables result = !shown_exponents_.defined() && fuses({g, gain_}, of_state)
-                                 ? fused(g, of_state, wanted)
-                                 : composed(g.to(dtype_), of_state, wanted);
-    if (multiplies_) return {unflat(result.gain), {}, result.initial};
-    return {unflat(result.input), unflat(result.gain), result.initial};
+    wanted = by_role(wanted);
+    return by_argument(!shown_exponents_.defined() && fuses({g, gain_}, of_state)
+                           ? fused(g, of_state, wanted)
+                           : composed(g.to(dtype_), of_state, wanted));
   }
 
-  Tensors tangents(const Variables& tangents) const {
-    Split push = split(step(tangents), bias_exponents_);
-    if (multiplies_) push = push * before();
-    if (tangents.gain.defined())
-      push = push + split(flat_gain(tangents.gain).to(dtype_)) * before();
+  Tensors tangents(const Variables& steps) const {
+    return shown(push(steps, multiplies_ || steps.gain.defined() ? before() : Split()),
+                 steps.initial);
+  }
+
+  // By the product rule, the change of the adjoint is the adjoint of a bias of conj(step) adjoint.
+  Variables gradient_changes(at::TensorList gradients, const Variables& along,
+                             Wanted wanted) const {
+    const auto [given, of_state] = sort(gradients);
+    const Tensor g = given.to(dtype_);
+    wanted = by_role(wanted);
+    const Split of_h = unbounded_adjoint(g, of_state, {}).results;
+    const Split bias = gain_step(along).conj() * of_h;
+    SplitScan change;
+    if (bias.fraction.defined())
+      change = unbounded_recurrence(gain_.to(dtype_).conj(), bias, backwards(g, {}, true, wanted));
+    Variables result;
+    if (wanted.input && bias.fraction.defined()) result.input = rounded(change.results);
+    if (change.state.defined()) result.initial = unless_reset(change.state, g);
+    if (wanted.gain) {
+      const Split h = before();
+      result.gain = rounded(change.results * h.conj() + of_h * change_before(along, h).conj());
+    }
+    return by_argument(result);
+  }
+
+  Tensors tangent_changes(const Variables& steps, const Variables& along) const {
+    const Split h = before();
+    const Split bias =
+        gain_step(steps) * change_before(along, h) + gain_step(along) * change_before(steps, h);
+    return bias.fraction.defined() ? shown(bias, {}) : Tensors();
+  }
+
+ private:
+  // A number does not widen a call, but a batch of numbers would.
+  Tensor flat_gain(const Tensor& x) const {
+    if (x.dim() == 0) return x;
+    return flat(at::promoteTypes(x.scalar_type(), dtype_) == dtype_ ? x : x.to(dtype_));
+  }
+
+  // To and from the arguments of a recurrence, where a product's input is the gain.
+  Wanted by_role(Wanted wanted) const {
+    return multiplies_ ? Wanted{false, wanted.input, wanted.initial} : wanted;
+  }
+  Variables by_argument(const Variables& found) const {
+    if (multiplies_) return {unflat(found.gain), {}, found.initial};
+    return {unflat(found.input), unflat(found.gain), found.initial};
+  }
+
+  Split gain_step(const Variables& steps) const {
+    if (multiplies_) return split(step(steps));
+    return steps.gain.defined() ? split(flat_gain(steps.gain).to(dtype_)) : Split();
+  }
+
+  // What the steps add to the tangent of each h, given the h before it.
+  Split push(const Variables& steps, const Split& h) const {
+    return (multiplies_ ? Split() : split(step(steps), bias_exponents_)) + gain_step(steps) * h;
+  }
+
+  // The tangent of `before`.
+  Split change_before(const Variables& steps, const Split& h) const {
+    const Options options{.reverse = reverse_, .exclusive = true};
+    return unbounded_recurrence(gain_, push(steps, h), keywords(steps.initial, reset_, options))
+        .results;
+  }
+
+  // The call's results for another bias and initial value.
+  Tensors shown(const Split& bias, const Tensor& initial) const {
     const Options options{.reverse = reverse_, .exclusive = lags_, .return_state = has_state_};
     const auto [change, state] =
-        unbounded_recurrence(gain_, push, keywords(tangents.initial, reset_, options));
+        unbounded_recurrence(gain_, bias, keywords(initial, reset_, options));
     if (!shown_exponents_.defined()) return with_state(rounded(change), state);
     return {rounded({change.fraction, change.exponent - shown_exponents_}),
             at::zeros_like(point_.results[1]), state};
   }
-
- private:
-  Tensor flat_gain(const Tensor& x) const { return x.dim() == 0 ? x : flat(x); }
 
   // The h that each gain multiplies. A product starts afresh from 1.
   Split before() const {
@@ -72,12 +130,17 @@ class RunningProduct : LinearTravel {
     return h;
   }
 
-  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+  // The gradient of each h, and of what comes before the first.
+  SplitScan unbounded_adjoint(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
     const Split own = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
     const Tensor gain = gain_.to(dtype_).conj();
     const auto [later, state] = unbounded_recurrence(gain, lags_ ? own : own * split(gain),
                                                      backwards(g, of_state, true, wanted));
-    const Split of_h = lags_ ? later : later + own;
+    return {lags_ ? later : later + own, state};
+  }
+
+  Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
+    const auto [of_h, state] = unbounded_adjoint(g, of_state, wanted);
     return {
         wanted.input ? rounded({of_h.fraction, plus(of_h.exponent, bias_exponents_)}) : Tensor(),
         wanted.gain ? rounded(of_h * before().conj()) : Tensor(),

@@ -3,7 +3,6 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/doubts.h"
@@ -51,30 +50,28 @@ class RunningSum : LinearTravel {
   }
 
   Variables gradients(at::TensorList gradients, Wanted wanted) const {
-    auto [g, of_state] = sort(over_totals(Tensors(gradients.begin(), gradients.end())));
-    // The gradient of a wider input may not fit the dtype that it was cast to.
-    if (call_.cast) g = g.to(at::promoteTypes(g.scalar_type(), call_.dtype));
-
-    const Variables result =
-        gain_.defined() ? of_totals(g, of_state, wanted) : composed(g, of_state, wanted);
-    return {unflat(weigh(result.input, weight_)), {}, weigh(result.initial, initial_weight_)};
+    const Tensors found = guarded(gradients, [&](at::TensorList gradients) -> Tensors {
+      auto [g, of_state] = sort(over_totals(Tensors(gradients.begin(), gradients.end())));
+      // The gradient of a wider input may not fit the dtype that it was cast to.
+      if (call_.cast) g = g.to(at::promoteTypes(g.scalar_type(), call_.dtype));
+      const Variables result =
+          gain_.defined() ? of_totals(g, of_state, wanted) : composed(g, of_state, wanted);
+      return {weigh(result.input, weight_), weigh(result.initial, initial_weight_)};
+    });
+    return {unflat(found[0]), {}, found[1]};
   }
 
   Tensors tangents(const Variables& tangents) const {
-    const Tensor step = this->step(tangents);
-    Tensors changes = along(step, tangents.initial);
-    if (!gain_.defined()) return changes;
-    // A weighted sum of steps may overflow before it is divided. Smaller steps could underflow, so
-    // they are only for that case.
-    constexpr double kShrunk = 1.0 / static_cast<double>(i64{1} << kHeadroom);
-    const Tensor& initial = tangents.initial;
-    const Tensors shrunk = along(step * kShrunk, initial.defined() ? initial * kShrunk : initial);
-    for (size_t k = 0; k < changes.size(); ++k)
-      changes[k] = at::where(changes[k].isfinite(), changes[k], shrunk[k] / kShrunk);
-    return changes;
+    return guarded({step(tangents), tangents.initial},
+                   [&](at::TensorList steps) { return along(steps[0], steps[1]); });
   }
 
  private:
+  // A log-sum's changes are added up before a weight or a total scales them down.
+  Tensors guarded(at::TensorList changes, const auto& linear) const {
+    return gain_.defined() ? despite_overflow(call_.length(), changes, linear) : linear(changes);
+  }
+
   // Infinity and NaN get a finite one, so that they spoil no gain.
   static Tensor reference(const Tensor& x) {
     const double largest = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::max()

@@ -10,20 +10,32 @@ bool has_gains(const Linearisation& call) {
   return call.op.typing == Typing::kGated || call.fold == Fold::kCumprod;
 }
 
-}  // namespace
-
-Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
-                         Wanted wanted) {
+Variables gradients_of(const Linearisation& call, const Point& point, at::TensorList gradients,
+                       Wanted wanted) {
   if (call.op.typing == Typing::kInputs)
     return RunningExtreme(call, point).gradients(gradients, wanted);
   if (has_gains(call)) return RunningProduct(call, point).gradients(gradients, wanted);
   return RunningSum(call, point).gradients(gradients, wanted);
 }
 
-Tensors scan_tangents(const Linearisation& call, const Point& point, const Variables& tangents) {
-  if (call.op.typing == Typing::kInputs) return RunningExtreme(call, point).tangents(tangents);
-  if (has_gains(call)) return RunningProduct(call, point).tangents(tangents);
-  return RunningSum(call, point).tangents(tangents);
+Tensors tangents_of(const Linearisation& call, const Point& point, const Variables& steps) {
+  if (call.op.typing == Typing::kInputs) return RunningExtreme(call, point).tangents(steps);
+  if (has_gains(call)) return RunningProduct(call, point).tangents(steps);
+  return RunningSum(call, point).tangents(steps);
 }
+
+Variables gradient_changes_of(const Linearisation& call, const Point& point,
+                              at::TensorList gradients, const Variables& along, Wanted wanted) {
+  return RunningProduct(call, point).gradient_changes(gradients, along, wanted);
+}
+
+Tensors tangent_changes_of(const Linearisation& call, const Point& point, const Variables& steps,
+                           const Variables& along) {
+  return RunningProduct(call, point).tangent_changes(steps, along);
+}
+
+}  // namespace
+
+const Formulas kScanFormulas{gradients_of, tangents_of, gradient_changes_of, tangent_changes_of};
 
 }  // namespace lanefold::ops

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/where.h>
+#include <ATen/ops/real.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/reduction.h"
@@ -35,14 +35,21 @@ class SmallSlopes final : public Reduction {
     return stopped(product(spread(share), weight), weight);
   }
 
-  Tensor input_tangent(const Tensor& step) const override {
+  Tensor change(const Tensor& step, const Tensor& of_initial) const override {
     const Tensor weight = this->weight();
-    const Tensor terms = stopped(weighted(step, weight), weight);
-    Tensor total = reduce("sum", terms);
-    const Tensor scale = this->scale(step);
-    if (!scale.defined()) return total;
-    // Scaling each term could underflow, so that is only for a sum that has overflowed.
-    return at::where(total.isfinite(), total * scale, reduce("sum", terms * spread(scale)));
+    const auto add_up = [&](at::TensorList steps) {
+      Tensor total;
+      if (steps[0].defined()) {
+        Tensor terms = stopped(weighted(steps[0], weight), weight);
+        if (call_.op.typing == Typing::kNormed) terms = at::real(terms);
+        total = weighted(reduce("sum", terms), scale(terms));
+      }
+      return Tensors{steps[1].defined() ? plus(total, times_initial_slope(as_initial(steps[1])))
+                                        : total};
+    };
+    // The tangent of a plain sum is as sound as the sum.
+    if (call_.op.typing == Typing::kPromoted) return add_up({step, of_initial})[0];
+    return despite_overflow(call_.length(), {step, of_initial}, add_up)[0];
   }
 
   Tensor times_initial_slope(const Tensor& change) const override {
@@ -75,15 +82,15 @@ class SmallSlopes final : public Reduction {
       case Fold::kArgmax:
       case Fold::kArgmin: return positions(call_, x_.device()) == spread(y(1));
       case Fold::kNorm0: return at::zeros_like(x_);
-      case Fold::kNorm1: return x_.sgn().conj();
+      case Fold::kNorm1: return directions();
       case Fold::kNormMax:
-      case Fold::kNormMin: return weighted(x_.sgn().conj(), ties_.elements);
+      case Fold::kNormMin: return weighted(directions(), ties_.elements);
       default: return ties_.count.defined() ? ties_.elements : no_derivative(call_);
     }
   }
 
   void find_ties(bool of_sizes) {
-    const Tensor x = of_sizes ? x_.abs() : x_;
+    const Tensor x = of_sizes ? relative_sizes() : x_;
     const Tensor extreme = of_sizes ? reduce(call_.order > 0 ? "amax" : "amin", x) : y(k_);
     const bool sound = reads_ && !extreme.isnan().any().item<bool>();
     const auto equal = [&](const Tensor& a, const Tensor& b) {

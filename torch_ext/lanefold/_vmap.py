@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 
 
@@ -26,7 +27,7 @@ def _one_by_one(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -
     calls = [op(**{**kwargs, **{name: kwargs[name][k] for name in batched}}) for k in range(size)]
     if isinstance(calls[0], Tensor):
         return torch.stack(calls)
-    return tuple(map(torch.stack, zip(*calls, strict=True)))
+    return tuple(None if xs[0] is None else torch.stack(xs) for xs in zip(*calls, strict=True))
 
 
 def _at_once(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> Any:
@@ -68,7 +69,43 @@ def _at_once(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> A
     return results[0] if isinstance(result, Tensor) else tuple(results)
 
 
-def _rule(op: Any, info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
+def _derivatives_at_once(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> Any:
+    """Each result has the shape of a value, so a value whose result is wanted becomes a batch."""
+    values = ["self", "a", "initial", "first", "second"]
+    wanted = {name for name, wants in zip(values, kwargs["wanted"], strict=True) if wants}
+    device = kwargs["self"].device
+    for name in {*wanted, "self", "first", "second", "of_self", "of_first", "of_second"} - batched:
+        if kwargs[name] is not None:
+            kwargs[name] = kwargs[name].expand(size, *kwargs[name].shape)
+            batched.add(name)
+    given = dict(kwargs)
+    shape, rank = given["self"].shape, given["self"].dim() - 1
+    scans = kwargs["name"] in ("cumprod", "linear_recurrence")
+    for name in batched & {"a", "of_a", "flags"}:
+        kwargs[name] = _aligned(kwargs[name], rank).to(device)
+    gain = kwargs["a"]
+
+    flattens = rank == 0 or (scans and rank > 1 and not kwargs["dim"])
+    if flattens:
+        if gain is not None and gain.dim() > 0:  # its gradient is summed before it is rounded
+            kwargs["a"] = gain.to(torch.promote_types(gain.dtype, torch.float32))
+        for name in ["self", "of_self", "a", "of_a", "flags"] + ["first", "of_first"] * scans:
+            if kwargs[name] is not None and kwargs[name].dim() > 0:
+                kwargs[name] = kwargs[name].expand(shape).unsqueeze(-1).flatten(1)
+        kwargs["dim"], kwargs["keepdim"] = [1], False
+    else:
+        kwargs["dim"] = [dim + 1 for dim in kwargs["dim"] or range(rank)]
+    end_rank = kwargs["first"].dim() - 1 - (scans and kwargs["offsets"] is None)
+    for name in batched & {"initial", "of_initial"}:
+        kwargs[name] = _aligned(kwargs[name], end_rank).to(device)
+
+    results = dict(zip(values, op(**kwargs), strict=True))
+    if flattens and "a" in wanted:
+        results["a"] = summed_to(results["a"].reshape(shape), gain.shape).to(gain.dtype)
+    return tuple(x if x is None else x.reshape(given[name].shape) for name, x in results.items())
+
+
+def _rule(op: Any, at_once: Any, info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
     batched = set()
     for argument, value, dim in zip(op._schema.arguments, args, in_dims, strict=False):
         kwargs[argument.name] = value
@@ -76,7 +113,7 @@ def _rule(op: Any, info: Any, in_dims: Any, *args: Any, **kwargs: Any) -> Any:
             kwargs[argument.name] = value.movedim(dim, 0)
             batched.add(argument.name)
     # Entries with segments of their own share no kernel's view of the axis.
-    run = _one_by_one if "offsets" in batched else _at_once
+    run = _one_by_one if "offsets" in batched else at_once
     results = run(op, info.batch_size, kwargs, batched)
     return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
 
@@ -89,7 +126,9 @@ def _register() -> torch.library.Library:
             # Those that take numbers become the others.
             if not re.search("out|scalar", overload):
                 op = getattr(packet, overload)
-                torch.library.register_vmap(op, partial(_rule, op), lib=library)
+                torch.library.register_vmap(op, partial(_rule, op, _at_once), lib=library)
+    op = ops._derivatives.default
+    torch.library.register_vmap(op, partial(_rule, op, _derivatives_at_once), lib=library)
     return library
 
 
