@@ -166,6 +166,7 @@ def test_a_complex_magnitude_may_leave_the_range(backend, order):
             close(tangent, (right.conj() * step).real.sum(1).to(tangent))
 
 
+@pytest.mark.either_emulator
 @pytest.mark.parametrize("length", [3, 300])
 def test_gradients_may_overflow_before_they_cancel(backend, length):
     signs = torch.tensor([[1, 1, -1], [1, -1, 1], [-1, 1, 1]])
@@ -178,6 +179,7 @@ def test_gradients_may_overflow_before_they_cancel(backend, length):
             assert not found[:, 1:].any()
 
 
+@pytest.mark.either_emulator
 def test_a_running_share_scales_down_a_sum_that_overflows(backend):
     x, g = torch.tensor([-3, 0, -1, -2.0]), torch.full([4], 1e38)
     g[1:] = 3e38
@@ -186,6 +188,7 @@ def test_a_running_share_scales_down_a_sum_that_overflows(backend):
     torch.testing.assert_close(found.cpu(), right, rtol=5e-7, atol=0)
 
 
+@pytest.mark.either_emulator
 def test_terms_of_a_tangent_may_overflow_before_they_cancel(backend):
     big, top = 2.0**70, 2.0**127
     for function, x, step, right in [

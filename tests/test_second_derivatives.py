@@ -6,6 +6,7 @@ from functools import partial
 import lanefold
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, jacrev, jvp, vjp, vmap
 
 from tests.backends import BACKENDS
@@ -122,6 +123,7 @@ def test_a_running_log_sum_takes_changes_of_any_size(backend):
             torch.testing.assert_close(found.cpu().double() / 2.0**scale, right, rtol=0, atol=2e-6)
 
 
+@pytest.mark.either_emulator
 def test_a_variance_has_no_curve_along_a_common_step(backend):
     x = torch.tensor([1e20, -1e20, 3e20], device=backend.device)
     along = partial(torch.autograd.functional.hvp, lanefold.var, x)
@@ -165,9 +167,7 @@ def test_third_derivatives(backend, op):
             results = function(*leaves)
             return torch.autograd.grad(results, leaves, results, create_graph=True)
 
-        assert torch.autograd.gradgradcheck(
-            gradients, leaves, fast_mode=True, check_fwd_over_rev=False
-        )
+        assert torch.autograd.gradgradcheck(gradients, leaves, fast_mode=True)
 
 
 @on_cpu
@@ -203,6 +203,25 @@ def test_double_backward_has_the_same_bits_on_any_threads(backend, op):
         found.append(torch.autograd.grad(gradient, a if op in ALL_SCANS else g, v))
     assert_same_bits(found[1], found[0])
     assert_same_bits(found[2], found[0])
+
+
+@on_cpu
+def test_a_broadcast_start_of_log_sums_has_the_same_bits_on_any_threads(backend):
+    x, initial = torch.randn(100000, 2), torch.tensor(0.5)
+    hessian = HESSIANS["double backward"](lambda h: lanefold.logcumsumexp(x, 1, initial=h).sum())
+    torch.set_num_threads(1)
+    alone = hessian(initial)
+    torch.set_num_threads(3)
+    assert_same_bits(hessian(initial), alone)
+
+
+@on_cpu
+def test_a_result_may_be_overwritten_before_its_tangent_is_differentiated(backend):
+    x = torch.tensor([2.0, 3, 5], requires_grad=True)
+    with forward_ad.dual_level():
+        y = lanefold.cumprod(forward_ad.make_dual(x, torch.ones(3)), 0).add_(1)
+        tangent = forward_ad.unpack_dual(y).tangent
+    assert torch.autograd.grad(tangent[-1], x)[0].tolist() == [8, 7, 5]
 
 
 @on_cpu

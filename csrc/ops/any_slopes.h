@@ -24,11 +24,6 @@ inline Tensor quotient(const Tensor& x, const Tensor& y) {
   return at::where(y == 0, 0, x / or_one(y));
 }
 
-// 1 / x, or 0 where x is 0.
-inline Split inverse(const Split& x) {
-  return {quotient(at::ones_like(x.fraction), x.fraction), -x.exponent};
-}
-
 // scale x first x second. The last two are in range whenever a product with the slope can be, and
 // are 1 if undefined.
 struct Slope {
@@ -60,24 +55,9 @@ bool is_moderate(T x) {
 }
 
 // Results whose slopes may be of any size: products, variances, log-sums and norms of powers.
-class AnySlopes final : public Reduction {
+class AnySlopes : public Reduction {
  public:
   using Reduction::Reduction;
-
-  Variables gradient_changes(const Tensor& gradient, const Variables& along, Wanted wanted) const {
-    const Split g = split(with_dims(widened(gradient)));
-    const auto [of_elements, of_initial] =
-        slope_changes(as_terms(as_step(along.input), along.initial));
-    Variables result;
-    if (wanted.input) result.input = as_gradient(rounded(of_elements.conj() * spread(g)));
-    if (wanted.initial) result.initial = as_result(rounded(of_initial.conj() * g));
-    return result;
-  }
-
-  Tensor tangent_change(const Variables& steps, const Variables& along) const {
-    return as_result(rounded(dot(slope_changes(as_terms(as_step(along.input), along.initial)),
-                                 as_terms(as_step(steps.input), steps.initial))));
-  }
 
  protected:
   Tensor input_gradient(const Tensor& g) const override {
@@ -108,7 +88,6 @@ class AnySlopes final : public Reduction {
                             {change, reduce("prod", x_)});
   }
 
- private:
   // Something for each element, and for each initial value if there is one.
   struct Terms {
     Split elements;
@@ -173,52 +152,16 @@ class AnySlopes final : public Reduction {
     }
   }
 
-  // A product's has no derivative, and only tangents need it.
   Split initial_slope() const {
     if (call_.fold == Fold::kProd) {
-      const Tensors parts = reduce_all("_split_prod", x_, {});
-      return {parts[0], at::real(parts[1])};
+      // Each element times the others is the whole product.
+      const auto [before, after] = sides();
+      const auto [fraction, exponent] = total(before * split(x_) * after);
+      const Tensor count = this->count(x_);
+      return {at::where(count == 0, 1, fraction / or_one(count)), exponent};
     }
     const Shares shares = this->shares();
     return Slope{shares.scale, shares.initial, shares.initial}.whole();
-  }
-
-  // The tangents of the slopes. With s for a slope, v for a step and t for the tangent of y:
-  //   log-sum    s (v - t)
-  //   std        (v' / freedom - s t) / y, where v' is v less its mean
-  //   2-norm     (conj(v) - s t) / y
-  //   p-norm     s ((p - 1) (Re(v / x) - t / y) - i Im(v / x))
-  // The last three results grow in proportion to x, so y is their tangent along x.
-  Terms slope_changes(const Terms& steps) const {
-    if (call_.fold == Fold::kProd) return product_changes(steps);
-    const Split& v = steps.elements;
-    const auto halved = [](const Split& x) { return Split{x.fraction, x.exponent - 1}; };
-    if (call_.fold == Fold::kMoments && !call_.op.variant)
-      return {slope_of_variance(rounded(v)).whole(), {}};
-
-    const Split s = slope().whole();
-    if (call_.fold == Fold::kLogsumexp) {
-      const Split of_initial = initial_.defined() ? initial_slope() : Split();
-      const Split t = dot({s, of_initial}, steps);
-      return {s * (v + spread(-t)), of_initial * (steps.initial + -t)};
-    }
-    if (call_.fold == Fold::kMoments) {
-      const Tensor step = shifted(rounded(v));
-      const Split t = total(s * split(step));
-      const auto [x, exponent] = centred(x_);
-      const Split y = total(s * split(x, spread(exponent)));
-      return {(halved(slope_of_variance(step).whole()) + s * spread(-t)) * spread(inverse(y)), {}};
-    }
-    const Split x = split(x_);
-    const Split t = total((s * v).real());
-    const Split over_y = inverse(total((s * x).real()));
-    if (call_.fold == Fold::kNorm2) return {(v.conj() + s * spread(-t)) * spread(over_y), {}};
-    const Split ratio = v * inverse(x);
-    const Split radial = ratio.real() + spread(-t * over_y);
-    const Split turn = x_.is_complex()
-                           ? Split{at::real(ratio.fraction) - ratio.fraction, ratio.exponent}
-                           : Split();
-    return {s * (split(radial.fraction * (call_.order - 1), radial.exponent) + turn), {}};
   }
 
   // The result, worked out again if it was rounded to 16 bits.
@@ -279,17 +222,6 @@ class AnySlopes final : public Reduction {
   Split product_of_others() const {
     const auto [before, after] = sides();
     return times_initial(before * after);
-  }
-
-  Terms product_changes(const Terms& steps) const {
-    const auto [before, after] = sides();
-    const Split& v = steps.elements;
-    const Split change =
-        times_initial(beside(false, v * before, {}) * after + before * beside(true, v * after, {}));
-    if (!initial_.defined()) return {change, {}};
-    const Split others = before * after;
-    return {steps.initial.fraction.defined() ? change + others * spread(steps.initial) : change,
-            total(others * v)};
   }
 
   Tensor freedom() const { return (count(x_) - call_.correction).clamp_min(0); }

@@ -144,7 +144,8 @@ Arguments read(const Stack& stack) {
   const auto op = std::ranges::find_if(operators(), [&](const Operator& op) {
     return rest[2].toStringRef() == op.name && rest[3].toStringRef() == op.overload;
   });
-  TORCH_CHECK_VALUE(op != operators().end(), "lanefold has no operator ", rest[2].toStringRef());
+  TORCH_CHECK_VALUE(op != operators().end(), "_derivatives(): lanefold has no operator ",
+                    rest[2].toStringRef());
   Request request{.input = values[0],
                   .dims = rest[4].toDimVector(),
                   .keepdim = rest[5].toBool(),
@@ -153,7 +154,15 @@ Arguments read(const Stack& stack) {
                   .order = rest[7].toDouble()};
   const auto options = rest[9].to<std::array<bool, kOptions.size()>>();
   for (size_t k = 0; k < options.size(); ++k) request.options.*kOptions[k] = options[k];
-  return {{Linearisation(*op, request), values, tensor(rest[0]), tensor(rest[1])},
+  const Linearisation call(*op, request);
+  TORCH_CHECK_VALUE(call.has_any_slopes() || !op->is_scan(), "_derivatives(): does not serve ",
+                    op->name);
+  TORCH_CHECK_INDEX(call.all_dims || call.dims.size() == request.dims.size(),
+                    "_derivatives(): a dim is out of range or repeated");
+  const bool has_second = op->returns == Returns::kBoth || call.options.return_state;
+  TORCH_CHECK_VALUE(values.back().defined() == has_second, "_derivatives(): ", op->name, " has ",
+                    has_second ? 2 : 1, " results");
+  return {{call, values, tensor(rest[0]), tensor(rest[1])},
           Site::tensors_at(arguments + kSlots),
           rest[10].to<Mask>()};
 }
@@ -169,6 +178,10 @@ void kernel(const c10::OperatorHandle& /*handle*/, Stack* stack) {
   const at::NoGradGuard backward;
   const at::AutoFwGradMode forward(false);
   const auto [site, changes, wanted] = read(*stack);
+  for (size_t k = kVariables; k < kSlots; ++k) {
+    TORCH_CHECK_VALUE(!changes[k].defined() || changes[k].sizes() == site.values[k].sizes(),
+                      "_derivatives(): a gradient must have the shape of its result");
+  }
   Slots results = site.first_order(changes, wanted);
   for (size_t k = 0; k < kSlots; ++k) {
     if (!wanted[k]) continue;
@@ -198,7 +211,11 @@ void meta_kernel(const c10::OperatorHandle& /*handle*/, Stack* stack) {
 class DerivativesNode final : public SavingNode {
  public:
   explicit DerivativesNode(const Arguments& given) : call_(given.site.call) {
-    const Site& site = given.site;
+    Site site = given.site;
+    // Tangents are found as the call is made, and its results may yet be changed in place.
+    for (size_t k = kVariables; k < kSlots && has_steps(given.changes); ++k) {
+      if (site.values[k].defined()) site.values[k] = site.values[k].clone();
+    }
     for (const Slots& tensors : {site.values, given.changes, Slots{site.flags, site.offsets}}) {
       for (const Tensor& x : tensors) saved_.emplace_back(x, /*is_output=*/false);
     }

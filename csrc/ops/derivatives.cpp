@@ -10,6 +10,7 @@
 
 #include "ops/call.h"
 #include "ops/devices.h"
+#include "ops/doubts.h"
 
 namespace lanefold::ops {
 
@@ -96,6 +97,10 @@ bool are_readable(at::TensorList tensors) {
          });
 }
 
+bool has_values(const Tensor& x) {
+  return !at::isTensorSubclassLike(x) && runs_on_host(x.device());
+}
+
 // The vmap of `is_grads_batched` has no rule for `detach`.
 Tensor constant(const Tensor& x) {
   if (!x.defined()) return x;
@@ -106,8 +111,9 @@ Tensor constant(const Tensor& x) {
 }
 
 bool is_surely_finite(const Tensor& x) {
-  if (!are_readable(x)) return false;
-  const auto total = call_op("sum", "", {x}, {})[0].item<c10::complex<double>>();
+  if (!has_values(x)) return false;
+  if (is_small(x)) return holds_throughout(x, [](auto value) { return std::isfinite(value); });
+  const auto total = call_op("sum", "", {constant(x)}, {})[0].item<c10::complex<double>>();
   return std::isfinite(total.real() + total.imag());
 }
 

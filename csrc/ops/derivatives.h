@@ -1,7 +1,8 @@
 // The derivatives of torch.ops.lanefold. They are written with differentiable operators and with
 // symbolic sizes, so they can be differentiated, batched and traced in their turn. No factor of a
 // derivative overflows or underflows on its own; see split.h. On the CPU a backward pass first
-// tries plain arithmetic, and keeps that for each line where it is sure to be right.
+// tries plain arithmetic, and keeps that for each line where it is sure to be right. Where slopes
+// can leave the range, second derivatives have formulas too; see derivative_operator.h.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -100,10 +101,13 @@ bool are_final(at::TensorList tensors);
 bool are_plain(at::TensorList tensors);
 // Whether they are also on the host, where their values can be read with no wait.
 bool are_readable(at::TensorList tensors);
+// Whether the values of x can be read with no wait, even if it has derivatives.
+bool has_values(const at::Tensor& x);
 
 // x, with no derivative. It may be undefined.
 at::Tensor constant(const at::Tensor& x);
-// Whether x can be read, and has no infinity or NaN. A sum that overflows makes this false too.
+// Whether x `has_values`, and no infinity or NaN among them. It may be false if their sum
+// overflows.
 bool is_surely_finite(const at::Tensor& x);
 // The results of a linear function whose partial sums are at most a few times `count` changes.
 // Those that are not finite are found again from smaller changes, which for the rest could

@@ -7,8 +7,8 @@
 namespace lanefold::ops {
 
 // A mask of where `is_sound(a, b)` is false, or an undefined tensor if that is nowhere. The two
-// have one shape, and are float32 or float64 and `are_readable`. A small call can afford this loop,
-// but not the dozen operators that it stands for.
+// have one shape, and are float32 or float64, and each `has_values`. A small call can afford this
+// loop, but not the dozen operators that it stands for.
 at::Tensor doubts(const at::Tensor& a, const at::Tensor& b, const auto& is_sound) {
   const at::Tensor first = a.resolve_neg().contiguous();
   const at::Tensor second = b.to(a.scalar_type()).resolve_neg().contiguous();
@@ -25,6 +25,18 @@ at::Tensor doubts(const at::Tensor& a, const at::Tensor& b, const auto& is_sound
   };
   return a.scalar_type() == at::kDouble ? judge(first.const_data_ptr<double>())
                                         : judge(first.const_data_ptr<float>());
+}
+
+// The same, for one tensor and as one verdict.
+bool holds_throughout(const at::Tensor& x, const auto& is_sound) {
+  return !doubts(x, x, [&](auto value, auto) { return is_sound(value); }).defined();
+}
+
+// Whether that loop can read x, and costs less than a call of a reduction does.
+inline bool is_small(const at::Tensor& x) {
+  constexpr int64_t kMostElements = 4096;
+  return (x.scalar_type() == at::kFloat || x.scalar_type() == at::kDouble) &&
+         x.numel() <= kMostElements;
 }
 
 }  // namespace lanefold::ops

@@ -186,11 +186,10 @@ class Reduction {
   // The magnitude of a finite complex number may overflow, or be rounded to a subnormal one.
   bool has_sound_sizes() const {
     if (!x_.is_complex()) return true;
-    if (!reads_) return false;
-    const Tensor parts = at::view_as_real(x_.resolve_conj());
-    return !doubts(parts, parts, [](auto part, auto) {
-              return part == 0 || (std::isnormal(part) && std::isfinite(2 * part));
-            }).defined();
+    return has_values(x_) &&
+           holds_throughout(at::view_as_real(x_.detach().resolve_conj()), [](auto part) {
+             return part == 0 || (std::isnormal(part) && std::isfinite(2 * part));
+           });
   }
 
   // A power of two that brings such a magnitude into range, or 1.

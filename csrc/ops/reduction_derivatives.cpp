@@ -1,6 +1,6 @@
 // A reduction's Jacobian is a slope for each element, and one for the initial value. Each operator
 // gives only those, and both directions follow.
-#include "ops/any_slopes.h"
+#include "ops/slope_changes.h"
 #include "ops/small_slopes.h"
 
 namespace lanefold::ops {
@@ -35,12 +35,12 @@ Tensors tangents_of(const Linearisation& call, const Point& point, const Variabl
 Variables gradient_changes_of(const Linearisation& call, const Point& point,
                               at::TensorList gradients, const Variables& along, Wanted wanted) {
   if (!gradients[0].defined()) return {};
-  return AnySlopes(call, point, {}, 0).gradient_changes(gradients[0], along, wanted);
+  return SlopeChanges(call, point).gradient_changes(gradients[0], along, wanted);
 }
 
 Tensors tangent_changes_of(const Linearisation& call, const Point& point, const Variables& steps,
                            const Variables& along) {
-  return {AnySlopes(call, point, {}, 0).tangent_change(steps, along)};
+  return {SlopeChanges(call, point).tangent_change(steps, along)};
 }
 
 }  // namespace

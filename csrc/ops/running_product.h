@@ -180,6 +180,7 @@ class RunningProduct : LinearTravel {
   // Plain arithmetic is right for a line whose h and adjoint are normal numbers throughout. So it
   // is if no gain restores what has underflowed, and no factor is large enough to show its loss.
   Tensor doubtful_lines(const Tensor& h, const Tensor& adjoint, const Tensor& shown) const {
+    if (are_few_and_normal(h, adjoint)) return {};
     Tensor largest = norms(adjoint, kInfinity, adjoint);
     if (h.defined()) largest = at::maximum(largest, norms(h, kInfinity, h));
     if (h.defined() && point_.values.initial.defined())
@@ -200,11 +201,24 @@ class RunningProduct : LinearTravel {
                   });
   }
 
+  // A small call's way to the usual verdict, with no reduction.
+  bool are_few_and_normal(const Tensor& h, const Tensor& adjoint) const {
+    const auto passes = [](const Tensor& x) {
+      return !x.defined() ||
+             (is_small(x) && holds_throughout(x, [](auto value) { return std::isnormal(value); }));
+    };
+    const Tensor& initial = point_.values.initial;
+    return passes(adjoint) && passes(h) &&
+           (!initial.defined() || is_surely_finite(initial.to(adjoint.scalar_type())));
+  }
+
   Variables quick(const Tensor& g, const Tensor& of_state, const Tensor& h, Wanted wanted) const {
     Variables result = adjoint(gain_, g, of_state, h, wanted);
     if (!wanted.gain) return result;
     // The first gain multiplied the initial value, which may be a state with a wider range.
-    if (initial_.defined()) {
+    if (multiplies_ && !point_.values.initial.defined()) {
+      opening(result.gain).copy_(opening(result.input));
+    } else if (initial_.defined()) {
       const Tensor of_first = opening(result.input).to(at::promoteTypes(dtype_, at::kDouble));
       const Tensor first = (of_first.movedim(dim_, 0) * initial_.conj()).movedim(0, dim_);
       const Tensor unreset = reset_.defined() ? opening(full(reset_, g)).logical_not() : Tensor();

@@ -3,6 +3,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/doubts.h"
@@ -23,7 +24,8 @@ class RunningSum : LinearTravel {
     if (call.fold != Fold::kLogcumsumexp) no_derivative(call);
     const Tensor x = elements();
     Tensor first;
-    if (const Tensor& initial = point.values.initial; initial.defined()) {
+    if (point.values.initial.defined()) {
+      const Tensor initial = for_each_line(point.values.initial, x);
       first = reference(initial.to(x.scalar_type()));
       // It may have more digits than x. Past this, those lost in `first` are beyond all weights.
       constexpr double kFarthest = 40;
@@ -70,6 +72,17 @@ class RunningSum : LinearTravel {
   // A log-sum's changes are added up before a weight or a total scales them down.
   Tensors guarded(at::TensorList changes, const auto& linear) const {
     return gain_.defined() ? despite_overflow(call_.length(), changes, linear) : linear(changes);
+  }
+
+  // Autograd would sum the gradient of a broadcast in an order that follows the thread count. The
+  // state of a sum of zeros is the same broadcast, unless it would round a wider value.
+  Tensor for_each_line(const Tensor& initial, const Tensor& x) const {
+    if (!at::GradMode::is_enabled() || !initial.requires_grad() ||
+        initial.element_size() > x.element_size())
+      return initial;
+    const Tensor zeros = at::zeros({}, x.options()).expand_symint(x.sym_sizes());
+    return carry({}, zeros, keywords(initial, {}, {.return_state = true}))[1].to(
+        initial.scalar_type());
   }
 
   // Infinity and NaN get a finite one, so that they spoil no gain.

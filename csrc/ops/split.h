@@ -1,7 +1,7 @@
 // Tensors as fraction x 2^exponent. A derivative is a product of several factors, any of which may
 // leave the range where the product does not. Scaling by a constant power of two is exact, so all
-// of this can be differentiated through the fraction alone. That has no such reach, as the gradient
-// of a fraction is scaled by 2^exponent; see derivative_operator.h.
+// of this can be differentiated through the fraction alone. The gradient of a fraction is scaled by
+// 2^exponent, though, and may itself leave the range; see derivative_operator.h.
 #pragma once
 
 #include <ATen/TensorOperators.h>
@@ -17,7 +17,6 @@ struct Split {
   at::Tensor fraction;
   at::Tensor exponent;  // whole numbers, in a real floating dtype, with no derivative
 
-  Split operator-() const { return {-fraction, exponent}; }
   Split real() const { return {at::real(fraction), exponent}; }
   Split conj() const { return {conjugate(fraction), exponent}; }
   // Applies a function that only moves elements.
@@ -70,6 +69,10 @@ inline Split operator+(const Split& a, const Split& b) {
   return {
       rounded({a.fraction, a.exponent - exponent}) + rounded({b.fraction, b.exponent - exponent}),
       exponent};
+}
+
+inline Split operator-(const Split& a, const Split& b) {
+  return a + Split{-b.fraction, b.exponent};
 }
 
 // `linear_recurrence` with no end to its range. The bias may have an undefined exponent. The state,
