@@ -131,6 +131,19 @@ def test_a_variance_has_no_curve_along_a_common_step(backend):
     torch.testing.assert_close(along(x)[1], x.new_tensor([0, -2e20, 2e20]), rtol=0, atol=4e13)
 
 
+@pytest.mark.either_emulator
+def test_one_dominant_element_keeps_its_small_curvature(backend):
+    for ours, stock, x in [
+        (lanefold.logsumexp, partial(torch.logsumexp, dim=0), [1, -13, -15]),
+        (norm(lanefold, 2), norm(torch.linalg, 2), [3, 2**-10, 2**-11]),
+        (norm(lanefold, 3), norm(torch.linalg, 3), [3, 2**-6, 2**-7]),
+    ]:
+        x = torch.tensor(x, dtype=torch.float32)
+        right = jacrev(grad(stock))(x.double()).float()
+        found = jacrev(grad(ours))(backend.put(x)).cpu()
+        torch.testing.assert_close(found, right, rtol=2e-6, atol=0)
+
+
 CURVED = ["cumprod", "linear_recurrence", "prod", "logsumexp", "var_mean", "std", "vector_norm"]
 
 

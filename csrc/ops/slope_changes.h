@@ -2,6 +2,8 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/complex.h>
+#include <ATen/ops/imag.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/real.h>
 #include <ATen/ops/zeros_like.h>
@@ -30,6 +32,10 @@ class SlopeChanges final : AnySlopes {
   }
 
  private:
+  // Where one element has nearly all of a result, t nearly cancels its step. A second pass takes
+  // out what the first has rounded.
+  static constexpr int kPasses = 2;
+
   Terms changes(const Variables& along) const {
     const Tensor step = along.input.defined() ? as_step(along.input) : at::zeros_like(x_);
     switch (call_.fold) {
@@ -61,10 +67,13 @@ class SlopeChanges final : AnySlopes {
   }
 
   // s (v - t)
-  Terms of_log_sum(const Terms& steps) const {
+  Terms of_log_sum(Terms v) const {
     const Terms s{slope().whole(), initial_.defined() ? initial_slope() : Split()};
-    const Split t = dot(s, steps);
-    return {s.elements * (steps.elements - spread(t)), s.initial * (steps.initial - t)};
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const Split t = dot(s, v);
+      v = {v.elements - spread(t), v.initial - t};
+    }
+    return {s.elements * v.elements, s.initial * v.initial};
   }
 
   // A variance's slopes are linear, so their tangents are the slopes c at v. Those of its root are
@@ -79,20 +88,17 @@ class SlopeChanges final : AnySlopes {
            spread(over_result(s, split(x, spread(exponent))));
   }
 
-  // s ((p - 1) (Re(v / x) - t / y) - i Im(v / x)). For p = 2 that is (conj(v) - s t) / y, which
-  // holds where x is 0 too.
-  Split of_norm(const Split& v) const {
+  // No slope changes along x, so v becomes v - x t / y. That leaves conj(v) / y for the order p =
+  // 2, and otherwise s ((p - 1) Re(v / x) - i Im(v / x)).
+  Split of_norm(Split v) const {
     const Split s = slope().whole();
     const Split x = split(x_);
-    const Split t = total((s * v).real());
     const Split over_y = over_result(s, x);
-    if (call_.fold == Fold::kNorm2) return (v.conj() - s * spread(t)) * spread(over_y);
-    const Split ratio = v * inverse(x);
-    const Split growth = ratio.real() - spread(t * over_y);
-    const Split turn = x_.is_complex()
-                           ? Split{at::real(ratio.fraction) - ratio.fraction, ratio.exponent}
-                           : Split();
-    return s * (split(growth.fraction * (call_.order - 1), growth.exponent) + turn);
+    for (int pass = 0; pass < kPasses; ++pass) v = v - x * spread(total((s * v).real()) * over_y);
+    if (call_.fold == Fold::kNorm2) return v.conj() * spread(over_y);
+    const auto [ratio, exponent] = v * inverse(x);
+    const Tensor growth = at::real(ratio) * (call_.order - 1);
+    return s * split(x_.is_complex() ? at::complex(growth, -at::imag(ratio)) : growth, exponent);
   }
 };
 
