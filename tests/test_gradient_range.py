@@ -15,6 +15,8 @@ from tests.backends import BACKENDS
 from tests.exact import assert_near, numbers
 from tests.marks import on_cpu
 from tests.reference import assert_same_bits
+from tests.test_option_transforms import as_function_of_leaves
+from tests.test_option_transforms import drawn as drawn_call
 
 INF, NAN = math.inf, math.nan
 
@@ -399,3 +401,21 @@ def test_options_keep_the_range(backend, op, dtype):
             return torch.autograd.grad(ends, a, torch.ones_like(ends))[0].cpu()
 
         torch.testing.assert_close(gradient(x * scales) * scales, gradient(x))
+
+
+@pytest.mark.parametrize("shape", [(2, 1500, 1), (1, 701, 3), (2, 96, 32), (40, 8, 1)], ids=str)
+@pytest.mark.either_emulator
+def test_the_fused_backward_pass_is_the_transpose_of_the_tangent(backend, shape):
+    def terms(xs, ys):
+        return torch.cat([(x.conj() * y).real.flatten() for x, y in zip(xs, ys, strict=True)])
+
+    for seed in range(2 if backend.is_gpu else 8):
+        call = drawn_call(backend, "linear_recurrence", seed + sum(shape), torch.float32, shape)
+        tensors = {name: x.to(backend.device) for name, x in call[0].items()}
+        function, leaves = as_function_of_leaves(tensors, call[1])
+        steps = tuple(map(torch.randn_like, leaves))
+        results, tangents = jvp(function, tuple(leaves), steps)
+        weights = list(map(torch.randn_like, results))
+        backward = terms(torch.autograd.grad(function(*leaves), leaves, weights), steps)
+        forward = terms(weights, tangents)
+        assert (backward.sum() - forward.sum()).abs() <= 1e-5 * forward.abs().sum()

@@ -70,7 +70,7 @@ class AnySlopes : public Reduction {
   Tensor change(const Tensor& given, const Tensor& of_initial) const override {
     const Tensor step = given.defined() && call_.fold == Fold::kMoments ? shifted(given) : given;
     const Slope slope = this->slope();
-    const Tensor quick =
+    Tensor quick =
         plus(step.defined() ? reduce("sum", slope.times(step)) : Tensor(),
              of_initial.defined() ? times_initial_slope(as_initial(of_initial)) : Tensor());
     if (is_surely_finite(quick)) return quick;
@@ -194,13 +194,13 @@ class AnySlopes : public Reduction {
     const auto as_lines = [&](const Tensor& x) {
       return moves && x.defined() ? x.movedim(call_.dims, last).flatten(last[0]) : x;
     };
-    const Split scanned = unbounded_recurrence(as_lines(x_), bias.map(as_lines),
-                                               {{"dim", moves ? -1 : call_.dims[0]},
-                                                {"initial", initial},
-                                                {"offsets", point_.offsets},
-                                                {"reverse", reverse},
-                                                {"exclusive", true}})
-                              .results;
+    Split scanned = unbounded_recurrence(as_lines(x_), bias.map(as_lines),
+                                         {{"dim", moves ? -1 : call_.dims[0]},
+                                          {"initial", initial},
+                                          {"offsets", point_.offsets},
+                                          {"reverse", reverse},
+                                          {"exclusive", true}})
+                        .results;
     if (!moves) return scanned;
     const Tensor moved = x_.movedim(call_.dims, last);
     return scanned.map([&](const Tensor& part) {
