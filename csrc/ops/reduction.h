@@ -1,0 +1,209 @@
+// What the derivatives of all reductions share: the dims, the selection and the ends of a call.
+#pragma once
+
+#include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/complex.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/imag.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/sub.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/where.h>
+
+#include "cpu/host.h"
+#include "ops/doubts.h"
+#include "ops/split.h"
+
+namespace lanefold::ops {
+
+using at::Tensor;
+using plan::Fold;
+
+// The derivatives of result k, from the slopes that a subclass applies. What belongs to a result is
+// held with all the input's dims, as `keepdim` would leave it.
+class Reduction {
+ public:
+  // `gradients` are empty in forward mode.
+  Reduction(const Linearisation& call, const Point& point, at::TensorList gradients, size_t k)
+      : call_(call), point_(point), k_(k), kept_(point.flags) {
+    if (call.is_linear()) return;
+    const Tensor& input = point.values.input;
+    const auto all_are = [&](auto kind) {
+      return !gradients.empty() && kind(gradients) && kind(input) && kind(point.results);
+    };
+    overwrites_ = !input.is_complex() && all_are(are_plain);
+    reads_ = all_are(are_readable);
+    const bool is_cast = call.cast || call.op.typing == Typing::kFloated;
+    x_ = widened(
+        as_input(is_cast ? input.to(call.cast.value_or(point.results[0].scalar_type())) : input));
+    if (call.options.ignore_nan) kept_ = kept_.defined() ? (x_ == x_).logical_and(kept_) : x_ == x_;
+    // With a mask, even an extreme of no elements has a result.
+    if (x_.sym_numel().maybe_as_int() == 0) kept_ = x_ == x_;
+    // A harmless value stands in for those that are left out.
+    if (kept_.defined()) x_ = at::where(kept_, x_, 1);
+    if (point.values.initial.defined()) initial_ = as_initial(point.values.initial);
+  }
+  virtual ~Reduction() = default;
+
+  Variables gradients(const Tensor& gradient, Wanted wanted) const {
+    const bool copies = call_.is_linear() && call_.op.divisor == Divisor::kNone;
+    const Tensor g = with_dims(copies ? gradient : widened(gradient));
+    Variables result;
+    if (wanted.input) result.input = as_gradient(input_gradient(g));
+    if (wanted.initial)
+      result.initial = times_initial_slope(g.conj()).conj().reshape_symint(gradient.sym_sizes());
+    return result;
+  }
+
+  Tensor tangent(const Variables& tangents) const {
+    return as_result(change(as_step(tangents.input), tangents.initial));
+  }
+
+ protected:
+  virtual Tensor input_gradient(const Tensor& g) const = 0;
+  // Either step may be undefined. That of the initial value is as it was given.
+  virtual Tensor change(const Tensor& step, const Tensor& of_initial) const = 0;
+  virtual Tensor times_initial_slope(const Tensor& change) const = 0;
+
+  bool selects() const { return kept_.defined() || point_.offsets.defined(); }
+  Tensor as_input(const Tensor& x) const { return call_.scalar ? x.unsqueeze(0) : x; }
+  Tensor y(size_t k) const { return widened(with_dims(point_.results[k])); }
+
+  Tensor as_result(const Tensor& x) const {
+    return x.reshape_symint(point_.results[k_].sym_sizes());
+  }
+
+  Tensor as_gradient(const Tensor& x) const {
+    const Tensor gradient = weighted(x, kept_).expand_symint(call_.sizes);
+    return call_.scalar ? gradient.squeeze(0) : gradient;
+  }
+
+  Tensor as_step(const Tensor& x) const {
+    const at::ScalarType dtype = at::promoteTypes(call_.dtype, call_.cast.value_or(call_.dtype));
+    return x.defined() ? as_input(x.to(at::toOpMathType(dtype))) : x;
+  }
+
+  Tensor as_initial(const Tensor& x) const {
+    const Tensor& result = point_.results[0];
+    const bool rounds = call_.op.typing == Typing::kInputs;
+    return with_dims(widened(x.to(rounds ? result : widened(result))).expand_as(result));
+  }
+
+  Tensor with_dims(Tensor y) const {
+    if (call_.scalar || call_.keepdim || point_.offsets.defined()) return as_input(y);
+    for (const int64_t dim : call_.dims) y = y.unsqueeze(dim);
+    return y;
+  }
+
+  // From each result to its elements.
+  Tensor spread(const Tensor& y) const {
+    if (!point_.offsets.defined()) return y;
+    const Tensor ends = point_.offsets.slice(0, 1).to(at::kLong).contiguous();
+    const Tensor segment =
+        at::searchsorted(ends, positions(call_, y.device()).view(-1), false, /*right=*/true);
+    return y.index_select(call_.dims[0], segment);
+  }
+  Split spread(const Split& y) const {
+    return y.map([&](const Tensor& part) { return spread(part); });
+  }
+
+  Tensors reduce_all(const char* op, const Tensor& x, Keywords keywords) const {
+    keywords.insert({{"dim", at::IntArrayRef(call_.dims)},
+                     {"keepdim", true},
+                     {"where", kept_},
+                     {"offsets", point_.offsets}});
+    return call_op(op, "", {x}, keywords);
+  }
+  Tensor reduce(const char* op, const Tensor& x, Keywords keywords = {}) const {
+    return reduce_all(op, x, std::move(keywords))[0];
+  }
+
+  Tensor count(const Tensor& like) const {
+    const at::TensorOptions options =
+        like.options().dtype(at::toRealValueType(at::toOpMathType(like.scalar_type())));
+    if (selects())
+      return reduce("sum", at::ones({}, options.dtype(at::kBool)).expand_symint(call_.sizes))
+          .to(options);
+    return at::scalar_tensor(call_.length(), options);
+  }
+
+  // x times a real number. A complex product would turn the other part of an infinity into NaN.
+  static Tensor scaled(const Tensor& x, const Tensor& scale) {
+    return x.is_complex() ? at::complex(at::real(x) * scale, at::imag(x) * scale) : x * scale;
+  }
+
+  // sgn(x), conjugated: the slope of |x|.
+  Tensor directions() const {
+    return (has_sound_sizes() ? x_ : scaled(x_, rescaling(x_.detach().abs()))).sgn().conj();
+  }
+
+  // |x|, times a power of two that each result's elements share.
+  Tensor relative_sizes() const {
+    if (has_sound_sizes()) return x_.abs();
+    const Tensor largest = reduce("vector_norm", x_.detach(), {{"ord", kInfinity}});
+    return scaled(x_, spread(rescaling(largest))).abs();
+  }
+
+  // Each new tensor of the input's size costs more in page faults than a pass over it does. Where
+  // nothing is traced, there is one, and these three overwrite it.
+  Tensor fresh(const Tensor& like) const {
+    Tensor x = at::empty_like(as_input(point_.values.input), like.options());
+    if (x.is_cpu()) cpu::prefer_huge_pages(x.mutable_data_ptr(), static_cast<int64_t>(x.nbytes()));
+    return x;
+  }
+
+  Tensor difference(const Tensor& x, const Tensor& y) const {
+    if (!overwrites_ || x.scalar_type() != y.scalar_type()) return x - y;
+    if (!is_own(x)) own_ = fresh(x);
+    return at::sub_out(own_, x, y);
+  }
+
+  Tensor product(const Tensor& g, const Tensor& weight) const {
+    if (!overwrites_ || !weight.defined() || g.is_complex()) return weighted(g, weight);
+    const bool selects = weight.scalar_type() == at::kBool;
+    if (!selects && weight.scalar_type() != g.scalar_type()) return weighted(g, weight);
+    Tensor result = is_own(weight) ? std::move(own_) : fresh(g);
+    return selects ? at::where_out(result, weight, g, g.new_zeros({}))
+                   : at::mul_out(result, weight, g);
+  }
+
+  const Linearisation& call_;
+  const Point& point_;
+  size_t k_;
+  Tensor kept_;
+  Tensor x_;
+  Tensor initial_;
+  bool overwrites_ = false;
+  bool reads_ = false;  // whether values can be looked at
+
+ private:
+  // The magnitude of a finite complex number may overflow, or be rounded to a subnormal one.
+  bool has_sound_sizes() const {
+    if (!x_.is_complex()) return true;
+    return has_values(x_) &&
+           holds_throughout(at::view_as_real(x_.detach().resolve_conj()), [](auto part) {
+             return part == 0 || (std::isnormal(part) && std::isfinite(2 * part));
+           });
+  }
+
+  // A power of two that brings such a magnitude into range, or 1.
+  static Tensor rescaling(const Tensor& size) {
+    const double least = size.scalar_type() == at::kDouble ? std::numeric_limits<double>::min()
+                                                           : std::numeric_limits<float>::min();
+    return at::ones_like(size)
+        .masked_fill(size == kInfinity, 0.5)
+        .masked_fill(size < least, 0x1p64);
+  }
+
+  bool is_own(const Tensor& x) const { return x.defined() && x.is_same(own_); }
+
+  mutable Tensor own_;
+};
+
+}  // namespace lanefold::ops
