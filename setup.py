@@ -71,6 +71,15 @@ def write_kernel_libraries(folder: Path) -> None:
         write_if_changed(folder / f"{name}_library.inc", f'R"lanefold({text})lanefold"\n')
 
 
+def host_sources(folder: Path) -> list[str]:
+    """All but the loops. Torch's headers are slow to compile, so ops/ becomes one file."""
+    joined = sources("ops/*.cpp")
+    write_if_changed(
+        folder / "ops.cpp", "".join(f'#include "ops/{Path(path).name}"\n' for path in joined)
+    )
+    return [str(folder / "ops.cpp"), *(path for path in sources("*/*.cpp") if path not in joined)]
+
+
 def public_header() -> str:
     """One file that needs no other, as Metal under torch can include none."""
     metal, cuda = (
@@ -105,6 +114,7 @@ class Build(BuildExtension):
         temp = Path(self.build_temp).resolve()
         write_kernel_libraries(temp)
         ext.include_dirs.append(str(temp))
+        ext.sources = host_sources(temp)
 
         def compile_loops(name: str) -> list[str]:
             objects: list[str] = self.compiler.compile(
@@ -126,7 +136,7 @@ if __name__ == "__main__":
             CppExtension(
                 "lanefold._native",
                 sources("*/*.cpp"),
-                depends=sources("**/*.h") + sources("cpu/simd/*.cpp"),
+                depends=sources("**/*.h") + sources("**/*.cpp"),
                 include_dirs=[str(SOURCE)],
                 extra_compile_args=[*FLAGS, *HOST_FLAGS],
                 extra_link_args=LINK_FLAGS,

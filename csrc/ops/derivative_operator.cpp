@@ -133,10 +133,10 @@ struct Arguments {
   Mask wanted;
 };
 
-constexpr size_t kArguments = 21;
+constexpr size_t kArgumentCount = 21;
 
 Arguments read(const Stack& stack) {
-  const c10::IValue* const arguments = torch::jit::last(stack, kArguments).data();
+  const c10::IValue* const arguments = torch::jit::last(stack, kArgumentCount).data();
   const auto tensor = [](const c10::IValue& x) { return x.isNone() ? Tensor() : x.toTensor(); };
   const Slots values = Site::tensors_at(arguments);
   const c10::IValue* const rest = arguments + (2 * kSlots);
@@ -168,7 +168,7 @@ Arguments read(const Stack& stack) {
 }
 
 void answer(Stack& stack, const Slots& results) {
-  torch::jit::drop(stack, kArguments);
+  torch::jit::drop(stack, kArgumentCount);
   stack.insert(stack.end(), results.begin(), results.end());
 }
 

@@ -84,8 +84,6 @@ inline const Formulas& formulas_for(const Linearisation& call) {
 
 // What those share.
 
-inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 using Keywords = std::unordered_map<std::string, c10::IValue>;
 
 // Calls an overload of torch.ops.lanefold. An undefined tensor among the keywords is left out.

@@ -29,10 +29,10 @@ class Kernel final : public c10::OperatorKernel {
   Signature signature_;
 };
 
-enum class Form : u8 { kPlain, kOut, kState };
+enum class Delivery : u8 { kPlain, kOut, kState };
 
 // The options that are tensors may be given by position too, as vmap takes no others.
-c10::FunctionSchema schema_of(const Operator& op, Form form) {
+c10::FunctionSchema schema_of(const Operator& op, Delivery delivery) {
   std::string arguments = op.arguments;
   const size_t star = std::min(arguments.find(", *"), arguments.size());
   std::string keywords = arguments.substr(std::min(star + 3, arguments.size()));
@@ -47,12 +47,13 @@ c10::FunctionSchema schema_of(const Operator& op, Form form) {
   std::string overload = op.overload;
   const bool pair = op.returns == Returns::kBoth;
   std::string returns = pair ? "Tensor, Tensor" : "Tensor";
-  if (form != Form::kPlain)
-    overload.append(overload.empty() ? "" : "_").append(form == Form::kOut ? "out" : "state");
-  if (form == Form::kState) {
+  if (delivery != Delivery::kPlain)
+    overload.append(overload.empty() ? "" : "_")
+        .append(delivery == Delivery::kOut ? "out" : "state");
+  if (delivery == Delivery::kState) {
     keywords += ", bool return_state";
     returns += ", Tensor";
-  } else if (form == Form::kOut) {
+  } else if (delivery == Delivery::kOut) {
     const char* const outs = op.fold == plan::Fold::kMinMax
                                  ? ", Tensor(a!) min, Tensor(b!) max"
                                  : ", Tensor(a!) values, Tensor(b!) indices";
@@ -89,8 +90,8 @@ void define_numbers(torch::Library& library, const c10::FunctionSchema& schema) 
   }
 }
 
-void define(torch::Library& library, const Operator& op, Form form) {
-  const c10::FunctionSchema schema = schema_of(op, form);
+void define(torch::Library& library, const Operator& op, Delivery delivery) {
+  const c10::FunctionSchema schema = schema_of(op, delivery);
   const std::string name = c10::toString(schema.operator_name());
   library.def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
   const auto implement = [&](c10::DispatchKey key, torch::CppFunction function) {
@@ -100,7 +101,7 @@ void define(torch::Library& library, const Operator& op, Form form) {
     implement(backend.key,
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op, schema)));
   }
-  if (form == Form::kOut) {
+  if (delivery == Delivery::kOut) {
     implement(c10::DispatchKey::Autograd, no_derivative_kernel(op, schema));
     implement(c10::DispatchKey::ADInplaceOrView,
               torch::autograd::autogradNotImplementedInplaceOrViewFallback());
@@ -119,12 +120,12 @@ void define(torch::Library& library, const Operator& op, Form form) {
 }
 
 // As in torch, var_mean and std_mean have no `out=`.
-std::vector<Form> forms_of(const Operator& op) {
-  if (op.fold == plan::Fold::kAdjoint) return {Form::kPlain, Form::kState};
-  if (op.is_scan()) return {Form::kPlain, Form::kOut, Form::kState};
+std::vector<Delivery> deliveries_of(const Operator& op) {
+  if (op.fold == plan::Fold::kAdjoint) return {Delivery::kPlain, Delivery::kState};
+  if (op.is_scan()) return {Delivery::kPlain, Delivery::kOut, Delivery::kState};
   if (op.name[0] == '_' || (op.returns == Returns::kBoth && op.divisor != Divisor::kNone))
-    return {Form::kPlain};
-  return {Form::kPlain, Form::kOut};
+    return {Delivery::kPlain};
+  return {Delivery::kPlain, Delivery::kOut};
 }
 
 std::vector<std::string> public_names() {
@@ -139,12 +140,13 @@ std::vector<std::string> public_names() {
 
 TORCH_LIBRARY(lanefold, library) {
   for (const Operator& op : operators()) {
-    for (const Form form : forms_of(op)) define(library, op, form);
+    for (const Delivery delivery : deliveries_of(op)) define(library, op, delivery);
   }
   // These come last, as torch tries overloads in order and would read a 0-d tensor as a number.
   for (const Operator& op : operators()) {
     if (op.fold == plan::Fold::kAdjoint) continue;
-    for (const Form form : forms_of(op)) define_numbers(library, schema_of(op, form));
+    for (const Delivery delivery : deliveries_of(op))
+      define_numbers(library, schema_of(op, delivery));
   }
   define_derivatives(library);
   library.def("_public_names", public_names);

@@ -1,13 +1,10 @@
 #include "ops/operators.h"
 
-#include <limits>
-
 namespace lanefold::ops {
 namespace {
 
 using plan::Fold;
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 constexpr const char* kPlain = "Tensor self";
 constexpr const char* kNamedDims = "Tensor self, *, int[1]? dim=None, bool keepdim=False";

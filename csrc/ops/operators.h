@@ -1,6 +1,7 @@
 // The operators: what each folds, its rules, and its overloads here and in ATen.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <span>
 #include <vector>
@@ -8,6 +9,8 @@
 #include "plan/types.h"
 
 namespace lanefold::ops {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Where the type of the elements, and so of the result, comes from.
 enum class Typing : u8 {

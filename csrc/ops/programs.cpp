@@ -12,7 +12,7 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kArguments =
+constexpr const char* kRunArguments =
     "(str op, str program, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
     "Tensor[] initial, Tensor? flags, Tensor? offsets, Scalar[] identity, *, "
     "bool reverse=False, bool exclusive=False, bool include_initial=False, "
@@ -118,9 +118,10 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lanefold, library) {
-  library.def(torch::schema((std::string("_run") + kArguments + ") -> Tensor[]").c_str()),
+  library.def(torch::schema((std::string("_run") + kRunArguments + ") -> Tensor[]").c_str()),
               {at::Tag::pt2_compliant_tag});
-  library.def((std::string("_run.out") + kArguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
+  library.def(
+      (std::string("_run.out") + kRunArguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
   for (const char* name : {"_run", "_run.out"}) {
     for (const Backend& backend : kBackends) {
       library.impl(name,

@@ -14,8 +14,8 @@ std::unique_ptr<Reduction> slopes_of(const Linearisation& call, const Point& poi
   return std::make_unique<SmallSlopes>(call, point, gradients, k);
 }
 
-Variables gradients_of(const Linearisation& call, const Point& point, at::TensorList gradients,
-                       Wanted wanted) {
+Variables reduction_gradients(const Linearisation& call, const Point& point,
+                              at::TensorList gradients, Wanted wanted) {
   Variables total;
   for (size_t k = 0; k < gradients.size(); ++k) {
     if (!gradients[k].defined()) continue;
@@ -25,27 +25,28 @@ Variables gradients_of(const Linearisation& call, const Point& point, at::Tensor
   return total;
 }
 
-Tensors tangents_of(const Linearisation& call, const Point& point, const Variables& steps) {
+Tensors reduction_tangents(const Linearisation& call, const Point& point, const Variables& steps) {
   Tensors changes;
   for (size_t k = 0; k < point.results.size() && point.results[k].scalar_type() != at::kLong; ++k)
     changes.push_back(slopes_of(call, point, {}, k)->tangent(steps));
   return changes;
 }
 
-Variables gradient_changes_of(const Linearisation& call, const Point& point,
-                              at::TensorList gradients, const Variables& along, Wanted wanted) {
+Variables reduction_gradient_changes(const Linearisation& call, const Point& point,
+                                     at::TensorList gradients, const Variables& along,
+                                     Wanted wanted) {
   if (!gradients[0].defined()) return {};
   return SlopeChanges(call, point).gradient_changes(gradients[0], along, wanted);
 }
 
-Tensors tangent_changes_of(const Linearisation& call, const Point& point, const Variables& steps,
-                           const Variables& along) {
+Tensors reduction_tangent_changes(const Linearisation& call, const Point& point,
+                                  const Variables& steps, const Variables& along) {
   return {SlopeChanges(call, point).tangent_change(steps, along)};
 }
 
 }  // namespace
 
-const Formulas kReductionFormulas{gradients_of, tangents_of, gradient_changes_of,
-                                  tangent_changes_of};
+const Formulas kReductionFormulas{reduction_gradients, reduction_tangents,
+                                  reduction_gradient_changes, reduction_tangent_changes};
 
 }  // namespace lanefold::ops

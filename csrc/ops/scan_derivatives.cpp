@@ -10,32 +10,33 @@ bool has_gains(const Linearisation& call) {
   return call.op.typing == Typing::kGated || call.fold == Fold::kCumprod;
 }
 
-Variables gradients_of(const Linearisation& call, const Point& point, at::TensorList gradients,
-                       Wanted wanted) {
+Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
+                         Wanted wanted) {
   if (call.op.typing == Typing::kInputs)
     return RunningExtreme(call, point).gradients(gradients, wanted);
   if (has_gains(call)) return RunningProduct(call, point).gradients(gradients, wanted);
   return RunningSum(call, point).gradients(gradients, wanted);
 }
 
-Tensors tangents_of(const Linearisation& call, const Point& point, const Variables& steps) {
+Tensors scan_tangents(const Linearisation& call, const Point& point, const Variables& steps) {
   if (call.op.typing == Typing::kInputs) return RunningExtreme(call, point).tangents(steps);
   if (has_gains(call)) return RunningProduct(call, point).tangents(steps);
   return RunningSum(call, point).tangents(steps);
 }
 
-Variables gradient_changes_of(const Linearisation& call, const Point& point,
-                              at::TensorList gradients, const Variables& along, Wanted wanted) {
+Variables scan_gradient_changes(const Linearisation& call, const Point& point,
+                                at::TensorList gradients, const Variables& along, Wanted wanted) {
   return RunningProduct(call, point).gradient_changes(gradients, along, wanted);
 }
 
-Tensors tangent_changes_of(const Linearisation& call, const Point& point, const Variables& steps,
-                           const Variables& along) {
+Tensors scan_tangent_changes(const Linearisation& call, const Point& point, const Variables& steps,
+                             const Variables& along) {
   return RunningProduct(call, point).tangent_changes(steps, along);
 }
 
 }  // namespace
 
-const Formulas kScanFormulas{gradients_of, tangents_of, gradient_changes_of, tangent_changes_of};
+const Formulas kScanFormulas{scan_gradients, scan_tangents, scan_gradient_changes,
+                             scan_tangent_changes};
 
 }  // namespace lanefold::ops
