@@ -121,6 +121,41 @@ def test_known_gradients_when_batched_and_traced(backend):
     close(graph(x), right)
 
 
+def gradient_at(function, x, g=1):
+    x.requires_grad_()
+    result = function(x)
+    return torch.autograd.grad(result, x, torch.full_like(result, g))[0].cpu()
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_subnormal_elements_meet_a_huge_gradient(backend, dtype):
+    limits = torch.finfo(dtype)
+    least, g = limits.tiny * limits.eps, limits.max / 2
+    for function, x, slopes in [
+        (norm(2), [4 * least] * 4, [0.5] * 4),
+        (norm(3), [4 * least] * 8, [0.25] * 8),
+        (lanefold.std, [least, least, least, 3 * least], [-1 / 6, -1 / 6, -1 / 6, 0.5]),
+    ]:
+        found = gradient_at(function, torch.tensor(x, dtype=dtype), g)
+        torch.testing.assert_close(found, torch.tensor(slopes, dtype=dtype) * g)
+
+
+@on_cpu
+@pytest.mark.parametrize("order", [0.002, -0.002])
+def test_with_an_order_near_zero_the_farthest_element_counts(backend, order):
+    x = [1e308, 1e-323] if order > 0 else [1e-323, 1e308]
+    right = (1 + x[1] ** order / x[0] ** order) ** (1 / order - 1)
+    found = gradient_at(norm(order), torch.tensor(x, dtype=torch.float64))
+    assert found[0].item() == pytest.approx(right, rel=1e-12, abs=0)
+
+
+def test_an_infinite_factor_outweighs_small_ones(backend):
+    x = torch.tensor([INF, 1e-30, 1e-30, 1e-30, 1e-30, 1], device=backend.device)
+    for function in (lanefold.prod, last(lanefold.cumprod)):
+        assert gradient_at(function, x).tolist() == [0, *[INF] * 5]
+
+
 @on_cpu
 def test_an_infinite_part_spoils_only_its_own_gradient(backend):
     x = torch.tensor([1 + 1j, complex(INF, 0)], requires_grad=True)

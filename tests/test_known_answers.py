@@ -152,6 +152,13 @@ def test_a_kernel_that_leaves_a_counter_set_fails_and_harms_no_other(plant, op):
         assert_equal(getattr(lanefold, op)(x, 0), getattr(torch, op)(x, 0))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_a_product_with_its_exponent_apart_passes(tmp_path, dtype):
+    with emulate("cuda", cache=tmp_path):
+        fraction, exponent = torch.ops.lanefold._split_prod(torch.full([3], 4, dtype=dtype), [0])
+    assert (fraction, exponent) == (1, 6)
+
+
 def test_the_first_order_of_a_norm_has_no_say_in_the_verdict(tmp_path):
     x = torch.full([3000], 0.5)
     with emulate("cuda", cache=tmp_path):

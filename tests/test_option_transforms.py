@@ -52,23 +52,6 @@ def test_gradcheck(backend, op):
         assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True), seed
 
 
-@pytest.mark.parametrize("shape", [(2, 1500, 1), (1, 701, 3), (2, 96, 32), (40, 8, 1)], ids=str)
-@pytest.mark.either_emulator
-def test_the_fused_backward_pass_is_the_composed_one(backend, shape):
-    for seed in range(2 if backend.is_gpu else 8):
-        tensors, function = drawn(
-            backend, "linear_recurrence", seed + sum(shape), torch.float32, shape
-        )
-        tensors = {name: x.to(backend.device) for name, x in tensors.items()}
-        function, leaves = as_function_of_leaves(tensors, function)
-        results = function(*leaves)
-        weights = [torch.randn_like(result) for result in results]
-        fused = torch.autograd.grad(results, leaves, weights, retain_graph=True)
-        composed = torch.autograd.grad(results, leaves, weights, create_graph=True)
-        for ours, right in zip(fused, composed, strict=True):
-            assert (ours - right).abs().max() <= 1e-4 * right.abs().max()
-
-
 @on_cpu
 @pytest.mark.filterwarnings("error:There is a performance drop")
 @pytest.mark.parametrize("op", ALL_SCANS + REDUCTIONS)

@@ -56,8 +56,10 @@ struct ComplexProduct {
   }
 
   static LF_FN Results<Value> finish(State s, Finish<Value> how) {
-    if (how.variant)
-      return {{D::rounded(s.real), D::rounded(s.imaginary)}, {convert<V>(s.exponent), V{}}};
+    if (how.variant) {
+      const Value fraction{D::rounded(s.real), D::rounded(s.imaginary)};
+      return {fraction, {shown_exponent(binade(fraction), s.exponent), V{}}};
+    }
     const Value result{scaled(D::rounded(s.real), s.exponent),
                        scaled(D::rounded(s.imaginary), s.exponent)};
     return {result, result};

@@ -120,10 +120,11 @@ struct Display<UnboundedAffine<N, I, kIsAdjoint>> {
       return {scaled(g.fraction, g.exponent),
               scaled(g.fraction, g.exponent + convert<I>(real_part(item.weight)))};
     }
-    // Zero, infinity and NaN show an exponent of 0, whatever the grouping has left them.
+    // Whatever the grouping has left them, zero shows an exponent of 0. Infinity and NaN show one
+    // so large that no small factor underflows before it meets them.
     const U h = U::of(s.bias.fraction, s.bias.exponent);
     const V exponent = is_zero(h.fraction) ? V{} : convert<V>(h.exponent);
-    return {h.fraction, from_real(if_finite(binade(h.fraction), exponent, V{}), N{})};
+    return {h.fraction, from_real(if_finite(binade(h.fraction), exponent, two_to<V>(24)), N{})};
   }
 };
 

@@ -32,9 +32,13 @@ struct Slope {
   Tensor second{};
 
   Tensor times(const Tensor& change) const {
-    const auto [one, other] = halves(split(change) * scale);
-    if (!first.defined()) return one * other;
-    return stopped_by_zeros(first * one * weighted(other, second), {change, first});
+    const Split factor = split(change) * scale;
+    if (!first.defined()) return rounded(factor);
+    // A subnormal number may meet a factor that even two halves cannot hold.
+    const int greatest = exponent_range(factor.exponent).second;
+    const Tensor excess = (factor.exponent - greatest).clamp(0, greatest);
+    const auto [one, other] = halves({factor.fraction, factor.exponent - excess});
+    return stopped_by_zeros(first * excess.exp2() * one * weighted(other, second), {change, first});
   }
 
   Split whole() const {
@@ -334,7 +338,11 @@ class AnySlopes : public Reduction {
     const Tensor half =
         weighted(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
                  counts.logical_and(root != 0));
-    const Tensor total = or_one(reduce("nansum", (half * root).square()));
+    // With an order near 0, an element counts even if its slope is out of range. No such power is.
+    const Tensor terms = std::abs(call_.order) < 0.5
+                             ? weighted(over.pow(call_.order) / under.pow(call_.order), counts)
+                             : (half * root).square();
+    const Tensor total = or_one(reduce("nansum", terms));
     const Split scale = split(total.pow(-power / call_.order / 2));
     return {spread(scale * scale), directions() * half, half};
   }
