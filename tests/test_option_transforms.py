@@ -143,3 +143,13 @@ def test_compile_in_one_graph_for_any_size(backend):
         torch.testing.assert_close(
             *(torch.autograd.grad(sum(r.sum() for r in rs), x) for rs in (results, expected))
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_vmap_promotes_two_numbers_as_one_call_does(dtype):
+    gains, b = torch.tensor([0.3, 2], dtype=dtype), torch.tensor(1, dtype=torch.bfloat16)
+
+    def entry(a):
+        return lanefold.linear_recurrence(a, b, 0, initial=1.0)
+
+    torch.testing.assert_close(torch.vmap(entry)(gains), gains + 1, rtol=0, atol=0)

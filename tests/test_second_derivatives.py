@@ -245,3 +245,46 @@ def test_a_compiled_hessian_keeps_the_range(backend):
 
     compiled = torch.compile(jacrev(grad(function)), fullgraph=True, backend="aot_eager")
     assert math.isclose(compiled(torch.tensor([0, 1e20, 1e20]))[0, 1], 2e20, rel_tol=5e-7)
+
+
+# The gradients of these do not vary with x.
+FLAT = {
+    "sum": lanefold.sum,
+    "nansum": lanefold.nansum,
+    "amax": lanefold.amax,
+    "max": lambda x: lanefold.max(x, 0).values,
+    "var_mean": lambda x: lanefold.var_mean(x)[1] * 3,
+    "recurrence": lambda x: lanefold.linear_recurrence(0.0, x, 0).sum(),
+    "prod": lambda x: lanefold.prod(torch.ones(2), initial=x[0]),
+    "cumprod": lambda x: lanefold.cumprod(torch.ones(2), 0, initial=x[0])[-1],
+}
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_a_constant_gradient_has_no_edge_to_the_input(name):
+    p, w = torch.tensor([0.0, 4, 16], requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    x = p.sqrt()
+    (g,) = torch.autograd.grad(w * FLAT[name](x), x, create_graph=True)
+    g.square().sum().backward()
+    assert p.grad is None
+    assert w.grad == 2 * g.square().sum() / w
+
+
+@pytest.mark.parametrize("name", ["sum", "nansum", "amax", "max"])
+def test_small_slopes_outlive_changes_in_place(name):
+    x, w = torch.tensor([1.0, 2, 4], requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    given = w.clone()
+    (g,) = torch.autograd.grad(FLAT[name](x), x, given, create_graph=True)
+    with torch.no_grad():
+        x.neg_()
+        given.zero_()
+    (g * torch.tensor([1, 10, 100])).sum().backward()
+    assert w.grad == (111 if "sum" in name else 100)
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorized_hessian_over_several_dims(strategy):
+    x = torch.tensor([[1.0, 2], [3, 4]])
+    hessian = partial(torch.autograd.functional.hessian, inputs=x, vectorize=True)
+    found = hessian(lanefold.prod, outer_jacobian_strategy=strategy)
+    assert torch.equal(found, hessian(torch.prod))

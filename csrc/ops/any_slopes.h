@@ -195,8 +195,12 @@ class AnySlopes : public Reduction {
     at::DimVector last;
     for (int64_t k = -std::ssize(call_.dims); k < 0; ++k) last.push_back(k);
     const bool moves = last.size() > 1;
+    const Tensor moved = moves ? x_.movedim(call_.dims, last) : x_;
+    // The vmap of `is_grads_batched` has no rule for `flatten`.
+    c10::SymDimVector lines(moved.sym_sizes().begin(), moved.sym_sizes().end() - std::ssize(last));
+    lines.push_back(call_.length());
     const auto as_lines = [&](const Tensor& x) {
-      return moves && x.defined() ? x.movedim(call_.dims, last).flatten(last[0]) : x;
+      return moves && x.defined() ? x.movedim(call_.dims, last).reshape_symint(lines) : x;
     };
     Split scanned = unbounded_recurrence(as_lines(x_), bias.map(as_lines),
                                          {{"dim", moves ? -1 : call_.dims[0]},
@@ -206,7 +210,6 @@ class AnySlopes : public Reduction {
                                           {"exclusive", true}})
                         .results;
     if (!moves) return scanned;
-    const Tensor moved = x_.movedim(call_.dims, last);
     return scanned.map([&](const Tensor& part) {
       return part.reshape_symint(moved.sym_sizes()).movedim(last, call_.dims);
     });

@@ -54,12 +54,12 @@ class FoldNode final : public SavingNode {
  private:
   // A sum has kept no variable or result, and the operator takes its shapes from those.
   void stand_in(variable_list& saved, const Tensor& gradient) const {
-    for (size_t k = 0; k < forms_.size(); ++k) {
-      if (forms_[k].dtype == at::ScalarType::Undefined) continue;
-      saved[k] =
-          at::zeros({}, gradient.options().dtype(forms_[k].dtype)).expand_symint(forms_[k].sizes);
-    }
-    saved.push_back(gradient);
+    const auto zeros = [&](const Form& form) {
+      if (form.dtype == at::ScalarType::Undefined) return Tensor();
+      return at::zeros({}, gradient.options().dtype(form.dtype)).expand_symint(form.sizes);
+    };
+    std::ranges::transform(forms_, saved.begin(), zeros);
+    saved.push_back(zeros(Form(gradient)));
   }
 
   std::string name_;

@@ -131,6 +131,26 @@ struct Arguments {
   Site site;
   Slots changes;
   Mask wanted;
+
+  // Whether the results vary with a variable. A false edge in the graph would send zeros to
+  // whatever made that variable, which could turn them into NaN, or find that its own graph had
+  // been freed.
+  bool vary_with(size_t variable) const {
+    const auto takes_part = [&](size_t k) {
+      return changes[k].defined() ||
+             (wanted[k] && (k < kVariables ? has_gradients(changes) : has_steps(changes)));
+    };
+    switch (site.call.fold) {
+      // These are linear in all but their gains.
+      case plan::Fold::kRecurrence: return variable == 1 || takes_part(1);
+      case plan::Fold::kCumprod:
+      case plan::Fold::kProd: return variable == 0 || takes_part(0);
+      // The second result is a mean.
+      case plan::Fold::kMoments: return takes_part(kVariables);
+      // As in torch, a sign has a derivative of zero.
+      default: return site.call.has_any_slopes() || site.call.op.typing == Typing::kNormed;
+    }
+  }
 };
 
 constexpr size_t kArgumentCount = 21;
@@ -212,11 +232,17 @@ class DerivativesNode final : public SavingNode {
  public:
   explicit DerivativesNode(const Arguments& given) : call_(given.site.call) {
     Site site = given.site;
-    // Tangents are found as the call is made, and its results may yet be changed in place.
-    for (size_t k = kVariables; k < kSlots && has_steps(given.changes); ++k) {
-      if (site.values[k].defined()) site.values[k] = site.values[k].clone();
+    // Tangents are found as the call is made, and its results may yet be changed in place. So may
+    // all that small slopes come from, as torch keeps only the slopes. A sum's values are
+    // stand-ins.
+    const bool curves = call_.has_any_slopes();
+    for (size_t k = 0; k < kSlots; ++k) {
+      Tensor& x = site.values[k];
+      const bool copies = curves ? k >= kVariables && has_steps(given.changes) : !call_.is_linear();
+      if (x.defined() && copies) x = constant(x).clone();
     }
-    for (const Slots& tensors : {site.values, given.changes, Slots{site.flags, site.offsets}}) {
+    const Slots changes = curves ? given.changes : Slots();
+    for (const Slots& tensors : {site.values, changes, Slots{site.flags, site.offsets}}) {
       for (const Tensor& x : tensors) saved_.emplace_back(x, /*is_output=*/false);
     }
   }
@@ -284,11 +310,15 @@ void autograd_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys
   const Slots results = Site::tensors_at(torch::jit::last(*stack, kSlots).data());
   variable_list inputs(given.site.values.begin(), given.site.values.begin() + kVariables);
   inputs.insert(inputs.end(), given.changes.begin(), given.changes.end());
+  const bool has_tangents = std::ranges::any_of(inputs, has_tangent);
+  for (size_t k = 0; k < kVariables; ++k) {
+    if (!given.vary_with(k)) inputs[k].reset();
+  }
   if (torch::autograd::compute_requires_grad(inputs)) {
     const NodePointer node = make_node<DerivativesNode>(inputs, given);
     for (const Tensor& result : results) torch::autograd::set_history(result, node);
   }
-  if (std::ranges::any_of(inputs, has_tangent)) set_tangents(given, results);
+  if (has_tangents) set_tangents(given, results);
 }
 
 Site site_of(const Linearisation& call, const Point& point) {

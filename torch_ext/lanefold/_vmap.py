@@ -37,7 +37,8 @@ def _at_once(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> A
     x = kwargs[input] if input in batched else kwargs[input].expand(size, *kwargs[input].shape)
     shape, rank, dim = x.shape, x.dim() - 1, kwargs.get("dim")
     if "a" in batched and kwargs["a"].dim() == 1:  # each entry promotes as a number does
-        kwargs["a"] = kwargs["a"].to(x.device, torch.result_type(x, kwargs["a"].new_empty(())))
+        entry = x if rank > 0 else x.new_empty(())
+        kwargs["a"] = kwargs["a"].to(x.device, torch.result_type(entry, kwargs["a"].new_empty(())))
     for mask in batched & {"a", "reset", "where"}:
         kwargs[mask] = _aligned(kwargs[mask], rank)
 
