@@ -270,6 +270,15 @@ def test_a_constant_gradient_has_no_edge_to_the_input(name):
     assert w.grad == 2 * g.square().sum() / w
 
 
+@pytest.mark.parametrize("order", [1, math.inf, -math.inf])
+def test_the_signs_of_a_norm_pass_on_no_nan(order):
+    p, w = torch.tensor([0.0, 4, 16], requires_grad=True), torch.tensor(3.0, requires_grad=True)
+    x = p.sqrt()
+    (g,) = torch.autograd.grad(w * lanefold.vector_norm(x, order), x, create_graph=True)
+    g.square().sum().backward()
+    assert (p.grad == 0).all()
+
+
 @pytest.mark.parametrize("name", ["sum", "nansum", "amax", "max"])
 def test_small_slopes_outlive_changes_in_place(name):
     x, w = torch.tensor([1.0, 2, 4], requires_grad=True), torch.tensor(3.0, requires_grad=True)

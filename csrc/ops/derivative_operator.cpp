@@ -1,6 +1,6 @@
 #include "ops/derivative_operator.h"
 
-#include <ATen/ops/zeros_like.h>
+#include <ATen/ops/_efficientzerotensor.h>
 
 #include "ops/nodes.h"
 
@@ -148,7 +148,10 @@ struct Arguments {
       // The second result is a mean.
       case plan::Fold::kMoments: return takes_part(kVariables);
       // As in torch, a sign has a derivative of zero.
-      default: return site.call.has_any_slopes() || site.call.op.typing == Typing::kNormed;
+      case plan::Fold::kNorm1:
+      case plan::Fold::kNormMax:
+      case plan::Fold::kNormMin: return true;
+      default: return site.call.has_any_slopes();
     }
   }
 };
@@ -274,7 +277,10 @@ class DerivativesNode final : public SavingNode {
     const Slots curved = site.second_order(changes, given, of_variables) +
                          site.second_order(given, changes, of_variables);
     for (size_t k = 0; k < kVariables; ++k) {
-      if (of_variables[k]) found[k] = curved[k].defined() ? curved[k] : at::zeros_like(saved[k]);
+      // No later step turns these zeros into NaN.
+      const bool is_flat = of_variables[k] && !curved[k].defined();
+      found[k] = is_flat ? at::_efficientzerotensor_symint(saved[k].sym_sizes(), saved[k].options())
+                         : curved[k];
     }
     if (std::ranges::count(of_changes, true) > 0)
       std::ranges::copy(site.derivatives(given, of_changes), found.begin() + kVariables);
