@@ -19,18 +19,18 @@ from benchmarks.precompile import WORKERS
 from benchmarks.stages import NOT_REACHED, ROOT, Outcome, Runner, Stage
 
 SECONDS = 465  # for a part, of which a build may take half
-EACH_KERNEL = "tests/test_each_kernel.py"
-OPINFO = "tests/test_opinfo.py"
+EACH_KERNEL = "tests/gpu/test_each_kernel.py"
+OPINFO = "tests/swap/test_opinfo.py"
 MOST_TELLING = [
     EACH_KERNEL,
-    "tests/test_header_on_cuda.py",
-    "tests/test_cuda_runtime.py",
-    "tests/test_scratch.py",
-    "tests/test_known_answers.py",
-    "tests/test_models.py",
-    "tests/test_own_monoids.py",
-    "tests/test_map_reduce.py",
-    "tests/test_own_gradients.py",
+    "tests/gpu/test_header_on_cuda.py",
+    "tests/gpu/test_cuda_runtime.py",
+    "tests/gpu/test_scratch.py",
+    "tests/gpu/test_known_answers.py",
+    "tests/swap/test_models.py",
+    "tests/own/test_own_monoids.py",
+    "tests/own/test_map_reduce.py",
+    "tests/own/test_own_gradients.py",
 ]
 # compute-sanitizer's exit status comes only at the end, but it prints each finding at once.
 FINDING = r"========= (Invalid|Error|Barrier error|Program hit).*"

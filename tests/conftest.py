@@ -9,10 +9,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from lanefold._programs import host_compiler
 
-from tests import precompiled
-from tests.backends import BACKENDS, Backend
+from tests.support import precompiled
+from tests.support.backends import BACKENDS, Backend
 
-pytest.register_assert_rewrite("tests.reference")
+pytest.register_assert_rewrite("tests.support.reference")
 settings.register_profile(
     "seeded",
     derandomize=True,

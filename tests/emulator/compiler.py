@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 
 import setup
-from tests import precompiled
 from tests.emulator import dialect, translate
+from tests.support import precompiled
 
 HERE = Path(__file__).parent
 SOURCES = [

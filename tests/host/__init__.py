@@ -1,0 +1,1 @@
+"""The process around the library: threads, forks, instruction sets and scarce resources."""

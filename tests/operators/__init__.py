@@ -1,0 +1,1 @@
+"""The built-in scans and reductions: their results, arguments and transforms."""

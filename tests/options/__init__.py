@@ -1,0 +1,1 @@
+"""Masks, segments, initial values and the other options that torch's operators lack."""

@@ -1,0 +1,1 @@
+"""Operators that users write: tracing, compiling, results and gradients."""

@@ -1,0 +1,1 @@
+"""The docs, examples and benchmarks, and the layout of the source."""

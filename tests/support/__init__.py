@@ -1,0 +1,1 @@
+"""What the tests share: inputs, oracles, back ends and tools. It holds no tests."""

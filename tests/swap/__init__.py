@@ -1,0 +1,1 @@
+"""Unchanged programs with the swap-in on."""
