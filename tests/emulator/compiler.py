@@ -5,16 +5,20 @@ import hashlib
 import os
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 
 import setup
-from tests.emulator import dialect, translate
+from tests.emulator import dependencies, dialect, translate
 from tests.support import precompiled
 
 HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build/emulator"
+OWN_FILES = [path for path in HERE.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
 SOURCES = [
     *HERE.glob("*.cpp"),
     *(setup.SOURCE / "cuda").glob("*.cpp"),
@@ -52,16 +56,10 @@ def digest(paths):
 
 @functools.cache
 def folder():
-    """Holds the library and the kernel cache, for as long as their sources do not change."""
+    """Holds the emulator's library and the runtimes' caches, until a source of theirs changes."""
     parts = ("monoids", "kernels", "plan", "jit", "gpu", "cuda", "mps")
     headers = [path for part in parts for path in (setup.SOURCE / part).rglob("*.h")]
-    own = [path for path in HERE.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    inputs = {
-        *SOURCES,
-        *own,
-        *headers,
-    }
-    path = HERE.parents[1] / "build/emulator" / (digest(inputs) + "s" * bool(SANITIZED))
+    path = BUILD / (digest({*SOURCES, *OWN_FILES, *headers}) + "s" * bool(SANITIZED))
     path.mkdir(parents=True, exist_ok=True)
     return path
 
@@ -88,51 +86,105 @@ def library():
             setup.write_kernel_libraries(folder())
             with ThreadPoolExecutor() as pool:
                 objects = list(pool.map(compile_one, SOURCES))
-            soname = f"-Wl,-soname,lanefold-emulator-{folder().name}.so"
+            # Kernels outlive this folder, so they find the loaded library by a fixed name.
+            soname = "-Wl,-soname,lanefold-emulator.so"
             subprocess.run(
                 ["g++", "-shared", *LIBRARY_FLAGS, soname, *objects, "-ldl", "-o", path], check=True
             )
     return path
 
 
-def _compile(platform, source, name, path):
-    """Returns the log of a failure."""
-    target = Path(f"{path}.o")
-    try:
+@functools.cache
+def store():
+    """Holds compiled kernels, for as long as the emulator and g++ do not change."""
+    release = subprocess.check_output(["g++", "--version"], text=True)
+    path = BUILD / f"kernels-{_key(digest(OWN_FILES), release, *COMMON_FLAGS)[:16]}"
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _key(*texts):
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
+
+
+def _gcc(flags, text):
+    command = ["g++", *flags, "-xc++", "-"]
+    return subprocess.run(
+        command, input=text, cwd=HERE, capture_output=True, text=True, check=True
+    ).stdout
+
+
+@functools.cache
+def _parsed(text, flags):
+    return dependencies.Library(_gcc([*flags, "-E", "-P", "-dD"], text))
+
+
+@functools.cache
+def _key_of_tokens(text):
+    return _key(*dependencies.tokens(text))
+
+
+def _split(source):
+    """The library, which most kernels share, and the kernel's own text."""
+    end = max(source.find(translate.END_OF_LIBRARY), 0)
+    return source[:end], source[end:]
+
+
+def _passes(check, *inputs):
+    """Runs a check, unless it has passed before on these inputs."""
+    stamp = store() / f"{_key(*inputs)}.passed"
+    if not stamp.exists():
+        check()
+        stamp.touch()
+
+
+def _compile(flags, text, target):
+    with tempfile.TemporaryDirectory(dir=target.parent) as drafts:
+        compiled, linked = Path(drafts, "kernel.o"), Path(drafts, "kernel.so")
+        _gcc([*flags, "-c", "-o", compiled], text)
+        # The emulator's library brings the C library, which takes longer to link than all the rest.
+        command = ["gcc", "-shared", "-nostdlib", compiled, library(), "-lgcc", "-o", linked]
+        subprocess.run(command, capture_output=True, text=True, check=True)
+        linked.replace(target)
+
+
+def build_kernel(platform, source, name):
+    """The kernel's file in the store, which is named after the declarations that the kernel uses.
+
+    An edit to any other declaration cannot change the machine code, but it can make the source
+    invalid. So after such an edit the compilers check the source again, and generate no code.
+    """
+    translated, own_flags = getattr(translate, platform)(source, name)
+    flags = (*COMMON_FLAGS, *KERNEL_FLAGS, "-pipe", *own_flags)
+    shared, own = _split(translated)
+    target = store() / f"{_key(*flags, _parsed(shared, flags).used_by(own), own)}.so"
+
+    def compile_or_check():
         if platform == "metal":
             dialect.check(source)
-        source, flags = getattr(translate, platform)(source, name)
-        # Most kernels have the same text up to their configuration.
-        end = max(source.find(translate.END_OF_LIBRARY), 0)
-        flags = [*COMMON_FLAGS, *KERNEL_FLAGS, "-pipe", *flags]
-        included = ["-include", precompiled.header(source[:end], flags, folder(), HERE)]
-        command = ["g++", *flags, *included, "-xc++", "-c", "-", "-o", target]
-        subprocess.run(
-            command, input=source[end:], cwd=HERE, capture_output=True, text=True, check=True
-        )
-    except dialect.DialectError as error:
-        return str(error)
-    except subprocess.CalledProcessError as error:
-        return error.stderr
-    # The emulator's library brings the C library, which takes longer to link than all the rest.
-    subprocess.run(
-        ["gcc", "-shared", "-nostdlib", target, library(), "-lgcc", "-o", path], check=True
-    )
-    target.unlink()
-    return None
+        with_library = [*flags, "-include", precompiled.header(shared, flags, folder(), HERE)]
+        if target.exists():
+            _gcc([*with_library, "-fsyntax-only"], own)
+        else:
+            _compile(with_library, own, target)
+
+    written, own_written = _split(source)
+    clang = version("ziglang") if platform == "metal" else ""
+    if platform == "metal":
+        # This check reads comments too.
+        _passes(lambda: dialect.check_library(written), clang, written)
+    _passes(compile_or_check, clang, target.name, _key_of_tokens(written), own_written)
+    return target
 
 
 def compile_kernel(platform, source, name, path):
     """Leaves a shared library at `path` and returns True, or leaves the log there."""
-    # As Metal does, this keeps a cache of its own. The CUDA runtime's is under test.
-    key = source + os.environ.get("PYTORCH_MPS_FAST_MATH", "")
-    kept = folder() / "shaders" / hashlib.sha256(key.encode()).hexdigest()
-    if kept.exists():
-        shutil.copy(kept, path)
-    elif log := _compile(platform, source, name, path):
-        Path(path).write_text(log)
-        return False
-    elif platform == "metal":
-        kept.parent.mkdir(exist_ok=True)
-        Path(shutil.copy(path, kept.with_name(Path(path).name))).replace(kept)
-    return True
+    try:
+        shutil.copy(build_kernel(platform, source, name), path)
+    except dialect.DialectError as error:
+        Path(path).write_text(str(error))
+    except subprocess.CalledProcessError as error:
+        Path(path).write_text(error.stderr)
+    else:
+        return True
+    return False

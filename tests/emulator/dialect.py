@@ -86,7 +86,7 @@ def _check_node(node, parent):
 
 
 @functools.cache
-def _check_library(source):
+def check_library(source):
     """The slow half, which sees templates as they are written and so need not see each kernel.
 
     It returns a temporary folder in which the source is a precompiled header.
@@ -105,6 +105,6 @@ def _check_library(source):
 def check(source):
     """Raises DialectError if Metal would refuse the source."""
     library, end, rest = source.partition(END_OF_LIBRARY)
-    parsed = Path(_check_library(library).name, "library.pch")
+    parsed = Path(check_library(library).name, "library.pch")
     _check_words(rest)
     _clang("-fsyntax-only", "-include-pch", parsed, "-", source=end + rest)

@@ -30,7 +30,7 @@ def cuda(source, name):
 def metal(source, _name):
     """Likewise. Each argument of the entry point gets what its attribute asks for."""
     name, parameters = METAL_ENTRY.findall(source)[-1]
-    if macro := re.search(r"^LF_ENTRY\((\w+), \w+, (\w+)\)", source, re.MULTILINE):
+    if macro := re.search(r"\nLF_ENTRY\((\w+), \w+, (\w+)\)", source):
         name, parameters = macro[1], re.sub(r"\bC\b", macro[2], parameters.replace("\\", ""))
         slots = re.findall(r"X\((\d+)\)", re.findall(r"#define LF_SLOTS\(X\)(.*)", source)[0])
         buffers = "".join(f"device u8* buffer [[buffer({slot})]], " for slot in slots)
@@ -47,7 +47,9 @@ def metal(source, _name):
 
     fast = os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0"
     fast &= "#pragma METAL fp math_mode(safe)" not in source
-    source = re.sub(r"\bthreadgroup (?=[\w:<> ]+(\[\w+\])?;)", "EMULATOR_SHARED ", source)
+    source = re.sub(
+        r"threadgroup (?<!\wthreadgroup )(?=[\w:<> ]+(\[\w+\])?;)", "EMULATOR_SHARED ", source
+    )
     return f"{source}\n{call}\nEMULATOR_EXPORT({name})\n", [
         "-Imetal_include",
         *["-ffast-math"] * fast,

@@ -13,7 +13,7 @@ _FOLDER = Path(__file__).parents[2] / "build/headers"
 
 def header(text, flags, folder, cwd=None):
     """A header with this text, precompiled for these flags."""
-    path = folder / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()}.h"
+    path = folder / f"{hashlib.sha256(f'{flags}{text}'.encode()).hexdigest()}.h"
     draft, parsed = path.with_suffix(".draft"), path.with_suffix(".h.gch")
     with FileLock(path.with_suffix(".lock")):
         if not parsed.exists():
