@@ -13,7 +13,6 @@
 namespace emulator {
 namespace {
 
-constexpr unsigned kWarp = 32;
 constexpr int kMostAccessesInARow = 1 << 22;
 
 enum class Status : uint8_t { kReady, kWaiting, kAtShuffle, kAtBarrier, kDone };

@@ -13,7 +13,28 @@ bool within(const Access& access, const char* data, size_t bytes) {
   return access.address >= data && access.address + access.bytes <= data + bytes;
 }
 
+template <class T>
+T& grown_to(std::vector<T>& values, size_t index) {
+  if (values.size() <= index) values.resize(index + 1);
+  return values[index];
+}
+
 }  // namespace
+
+void Requests::add(const Access& access, unsigned lanes, uintptr_t first_unit,
+                   uintptr_t last_unit) {
+  Site& site = sites_[access.site];
+  const unsigned visit = grown_to(site.visits, access.thread)++;
+  std::vector<size_t>& places = grown_to(site.places, access.thread / lanes);
+  while (places.size() <= visit) {
+    places.push_back(requests_.size());
+    requests_.emplace_back().reserve(kBanks);
+  }
+  Request& request = requests_[places[visit]];
+  for (uintptr_t unit = first_unit; unit <= last_unit; ++unit) {
+    if (std::ranges::find(request, unit) == request.end()) request.push_back(unit);
+  }
+}
 
 SharedMemory::SharedMemory(std::span<char> section)
     : section_(section),
@@ -46,13 +67,11 @@ bool SharedMemory::races(const Access& access) {
 void SharedMemory::count(const Access& access) {
   const size_t offset = access.address - section_.data();
   const unsigned lanes = kBanks / std::clamp<size_t>(access.bytes / 4, 1, 4);
-  auto& words =
-      requests_[{access.site, visits_[access.site][access.thread]++, access.thread / lanes}];
-  for (size_t word = offset / 4; word * 4 < offset + access.bytes; ++word) words.insert(word);
+  requests_.add(access, lanes, offset / 4, (offset + access.bytes - 1) / 4);
 }
 
 void SharedMemory::add_counts_to(Traffic& traffic) const {
-  for (const auto& [request, words] : requests_) {
+  for (const auto& words : requests_.all()) {
     std::array<int, kBanks> passes{};
     for (const size_t word : words) ++passes[word % kBanks];
     ++traffic.shared_requests;
@@ -71,22 +90,21 @@ void GlobalMemory::count(const Access& access) {
   if (!counts_) return;
   const auto address = reinterpret_cast<uintptr_t>(access.address);
   BlockLog& log = logs_[access.block];
-  const unsigned visit = log.visits[access.site][access.thread]++;
-  for (uintptr_t sector = address / kSectorBytes; sector * kSectorBytes < address + access.bytes;
-       ++sector) {
-    auto& seen = access.coherent ? coherent_sectors_ : log.sectors;
+  const uintptr_t first = address / kSectorBytes;
+  const uintptr_t last = (address + access.bytes - 1) / kSectorBytes;
+  auto& seen = access.coherent ? coherent_sectors_ : log.sectors;
+  for (uintptr_t sector = first; sector <= last; ++sector) {
     if (seen.insert(2 * sector + (access.write ? 1 : 0)).second) traffic_.moved += kSectorBytes;
-    if (!access.coherent) log.requests.emplace_back(access.site, visit, access.thread / 32, sector);
   }
-  if (!access.coherent) traffic_.bytes += static_cast<int64_t>(access.bytes);
+  if (access.coherent) return;
+  log.requests.add(access, kWarp, first, last);
+  traffic_.bytes += static_cast<int64_t>(access.bytes);
 }
 
 void GlobalMemory::retire(unsigned block, const SharedMemory& shared) {
   if (!counts_) return;
   shared.add_counts_to(traffic_);
-  auto& requests = logs_[block].requests;
-  std::ranges::sort(requests);
-  traffic_.sectors += std::ranges::unique(requests).begin() - requests.begin();
+  for (const auto& sectors : logs_[block].requests.all()) traffic_.sectors += std::ssize(sectors);
   logs_.erase(block);
 }
 

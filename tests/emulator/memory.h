@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <set>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
@@ -11,6 +9,7 @@
 
 namespace emulator {
 
+inline constexpr unsigned kWarp = 32;
 inline constexpr int kPoison = 0xff;  // NaN as any float, and true as any flag
 
 struct Access {
@@ -23,8 +22,25 @@ struct Access {
   unsigned thread;
 };
 
-// How often each thread has been at each site. Lanes at the same visit make one request.
-using Visits = std::unordered_map<const void*, std::unordered_map<unsigned, unsigned>>;
+// Groups a block's accesses into requests. The first visits of a group of lanes to a site make one
+// request, their second visits another, and so on. A request lists the distinct words or sectors
+// that it touches.
+class Requests {
+ public:
+  using Request = std::vector<uintptr_t>;
+
+  void add(const Access& access, unsigned lanes, uintptr_t first_unit, uintptr_t last_unit);
+  const std::vector<Request>& all() const { return requests_; }
+
+ private:
+  struct Site {
+    std::vector<unsigned> visits;             // by thread
+    std::vector<std::vector<size_t>> places;  // in `requests_`, by group of lanes and then by visit
+  };
+
+  std::unordered_map<const void*, Site> sites_;
+  std::vector<Request> requests_;
+};
 
 struct Traffic {
   int64_t bytes;            // that threads asked for
@@ -67,9 +83,7 @@ class SharedMemory {
   std::vector<char> contents_;
   std::vector<Byte> bytes_;
   unsigned epoch_ = 1;
-  Visits visits_;
-  // The words of each request: of a warp, or the half or quarter whose accesses make 128 bytes.
-  std::map<std::tuple<const void*, unsigned, unsigned>, std::set<size_t>> requests_;
+  Requests requests_;  // of a warp, or of the half or quarter whose accesses make 128 bytes
 };
 
 struct Region {
@@ -91,8 +105,7 @@ class GlobalMemory {
 
  private:
   struct BlockLog {
-    Visits visits;
-    std::vector<std::tuple<const void*, unsigned, unsigned, uintptr_t>> requests;
+    Requests requests;
     std::unordered_set<uintptr_t> sectors;
   };
 

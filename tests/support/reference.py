@@ -76,7 +76,8 @@ def _check_close(backend, op, actual, stock, right, scale, length):
     assert_equal(actual[~finite], rounded[~finite])
 
     # In units of the last place of the scale.
-    unit = np.maximum(2 ** np.floor(np.log2(scale)), kind.tiny) * kind.eps
+    fraction, exponent = np.frexp(scale)
+    unit = np.maximum(np.ldexp(np.ceil(fraction), exponent - 1), kind.tiny) * kind.eps
 
     def error(result):
         distance = np.abs(result.double().numpy() - right) / unit
