@@ -3,11 +3,9 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/OpMathType.h>
-#include <ATen/ops/result_type.h>
+#include <ATen/ops/result_type_native.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/WrapDimMinimal.h>
-
-#include "plan/problem.h"
 
 namespace lanefold::ops {
 
@@ -45,11 +43,9 @@ std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Reques
   for (const at::Tensor* extra : {request.gain, request.weight, request.initial}) {
     if (extra != nullptr && !find_dtype(extra->scalar_type())) return extra->scalar_type();
   }
-  if (request.dtype && lacks_cast_to(*request.dtype)) return request.dtype;
+  if (const auto dtype = requested_dtype(op, request); dtype && lacks_cast_to(*dtype)) return dtype;
   for (const at::Tensor* out : request.outs) {
-    const bool sets_element = op.typing == Typing::kPromoted || op.typing == Typing::kAveraged;
-    const at::ScalarType type = out->scalar_type();
-    if (sets_element ? lacks_cast_to(type) : lacks(type)) return type;
+    if (lacks(out->scalar_type())) return out->scalar_type();
   }
   return std::nullopt;
 }
@@ -64,6 +60,26 @@ Fold fold_for(const Operator& op, const Request& request) {
                     request.input.sym_numel().maybe_as_int() != 0;
   if (vast || std::isinf(order)) return order > 0 ? Fold::kNormMax : Fold::kNormMin;
   return order == 0 ? Fold::kNorm0 : order == 1 ? Fold::kNorm1 : Fold::kNormP;
+}
+
+std::bitset<64> folded_dims(const Operator& op, const Request& request) {
+  std::bitset<64> folded;
+  const int64_t rank = request.input.dim();
+  TORCH_CHECK(std::cmp_less_equal(rank, folded.size()), op.name, "(): only tensors with up to ",
+              folded.size(), " dims are supported");
+  // To torch an empty list means all dims, but none where the result is a truth value.
+  if (request.dims.empty() && !(request.empty_list && op.typing == Typing::kTruth)) folded.set();
+  for (const int64_t given : request.dims) {
+    const int64_t dim = c10::maybe_wrap_dim(given, rank);
+    TORCH_CHECK(!folded[dim], "dim ", dim, " appears multiple times in the list of dims");
+    folded.set(dim);
+  }
+  return folded;
+}
+
+std::optional<at::ScalarType> requested_dtype(const Operator& op, const Request& request) {
+  if (request.dtype || request.outs.empty() || !op.out_sets_dtype()) return request.dtype;
+  return request.outs[0]->scalar_type();
 }
 
 void check_out_device(const Operator& op, const at::Tensor& out, const at::Tensor& input) {
@@ -94,21 +110,15 @@ Call::Call(const Operator& op, const Request& request)
 void Call::resolve_dims() {
   const at::IntArrayRef sizes = request.input.sizes();
   const auto rank = static_cast<int64_t>(sizes.size());
-  TORCH_CHECK(sizes.size() <= folded.size(), op.name, "(): only tensors with up to ", folded.size(),
-              " dims are supported");
-  // To torch an empty list means all dims, but none for any and all, and is an error for logsumexp.
-  if (request.dims.empty() && !(request.empty_list && op.typing == Typing::kTruth)) folded.set();
+  folded = folded_dims(op, request);
+  // Stock's logsumexp refuses an empty list of dims, except in these cases.
   TORCH_CHECK(!request.empty_list || fold != Fold::kLogsumexp || request.keepdim ||
                   request.input.numel() == 0 || rank == 0,
               op.name, "(): dim must not be empty");
-  for (const int64_t given : request.dims) {
-    const int64_t dim = c10::maybe_wrap_dim(given, rank);
-    TORCH_CHECK(!folded[dim], "dim ", dim, " appears multiple times in the list of dims");
-    folded.set(dim);
-    axis = dim;
-  }
   for (int64_t dim = 0; dim < rank; ++dim) {
-    if (folded[dim]) length *= sizes[dim];
+    if (!folded[dim]) continue;
+    length *= sizes[dim];
+    if (!request.dims.empty()) axis = dim;
   }
   if (request.offsets != nullptr) {
     const at::Tensor& offsets = *request.offsets;
@@ -167,11 +177,6 @@ void Call::check_options() const {
   }
 }
 
-bool Call::returns_positions() const {
-  return op.returns != Returns::kFirst &&
-         (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
-}
-
 at::ScalarType Call::accumulator(bool widens) const {
   if (op.typing == Typing::kInputs) return element;
   if (at::isIntegralType(element, /*includeBool=*/false)) return at::kLong;
@@ -197,13 +202,12 @@ void Call::resolve_dtypes() {
     TORCH_CHECK_NOT_IMPLEMENTED(inexact(type), op.name,
                                 "(): needs a floating point dtype, but got ", type);
   };
-  const std::optional<at::ScalarType> out =
-      request.outs.empty() ? std::nullopt : std::optional(request.outs[0]->scalar_type());
+  const std::optional<at::ScalarType> requested = requested_dtype(op, request);
 
   switch (op.typing) {
     case Typing::kAveraged: {
       need_floating(request.dtype.value_or(input));
-      const at::ScalarType result = request.dtype.value_or(out.value_or(input));
+      const at::ScalarType result = requested.value_or(input);
       TORCH_CHECK(inexact(result), op.name, "(): result type ", input,
                   " can't be cast to the desired output type ", result);
       // As in stock on the CPU, a mean rounds no element to 16 bits, and a variance rounds none.
@@ -215,7 +219,7 @@ void Call::resolve_dtypes() {
       return;
     }
     case Typing::kPromoted:
-      element = request.dtype.value_or(out.value_or(inexact(input) ? input : at::kLong));
+      element = requested.value_or(inexact(input) ? input : at::kLong);
       // Integers have no NaN to skip.
       if (fold == Fold::kNansum && !inexact(element)) fold = Fold::kTotal;
       break;
@@ -232,17 +236,19 @@ void Call::resolve_dtypes() {
     case Typing::kFloating: need_floating(input); break;
     case Typing::kGated:
       need_floating(input);
-      element = at::result_type(*request.gain, request.input);
+      element = at::native::result_type(*request.gain, request.input);
       TORCH_CHECK_NOT_IMPLEMENTED(find_dtype(element), op.name,
                                   "(): lanefold has no kernel for dtype ", element);
       break;
     case Typing::kFloated:
       if (!inexact(input)) element = c10::get_default_dtype_as_scalartype();
       break;
-    case Typing::kTruth:
+    case Typing::kTruth: {
+      const at::Tensor& like = request.outs.empty() ? request.input : *request.outs[0];
       element = at::kBool;
-      dtypes.push_back(out.value_or(input) == at::kByte ? at::kByte : at::kBool);
+      dtypes.push_back(like.scalar_type() == at::kByte ? at::kByte : at::kBool);
       return;
+    }
     case Typing::kOwn:
       for (int k = 0; k < request.application->program.results; ++k) {
         dtypes.push_back(scalar_type_of(request.application->program.fields[k]));
@@ -258,7 +264,7 @@ void Call::resolve_dtypes() {
                               "(): does not support bool");
 
   if (op.returns != Returns::kSecond) dtypes.push_back(element);
-  if (op.returns != Returns::kFirst) dtypes.push_back(returns_positions() ? at::kLong : element);
+  if (op.returns != Returns::kFirst) dtypes.push_back(op.returns_positions() ? at::kLong : element);
 }
 
 void Call::check_not_empty() const {

@@ -22,6 +22,13 @@ std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Reques
 // The fold that the request comes to.
 plan::Fold fold_for(const Operator& op, const Request& request);
 
+// The dims that the request folds, with a 0-d input as one element. Throws if a dim is out of range
+// or repeated.
+std::bitset<64> folded_dims(const Operator& op, const Request& request);
+
+// `dtype=`, or else the dtype of `out=` where that counts as it.
+std::optional<at::ScalarType> requested_dtype(const Operator& op, const Request& request);
+
 // Throws unless `out` is on the input's device.
 void check_out_device(const Operator& op, const at::Tensor& out, const at::Tensor& input);
 
@@ -31,8 +38,6 @@ struct Call {
 
   bool is_scan() const { return op.is_scan(); }
   const char* flags_name() const { return is_scan() ? "reset" : "where"; }
-  // Whether the last result, the state aside, holds positions.
-  bool returns_positions() const;
   // The type that a fold is carried in. The CPU widens float32 in a scan.
   at::ScalarType accumulator(bool widens) const;
   // The dtypes of the states that follow the results.

@@ -180,8 +180,6 @@ Arguments read(const Stack& stack) {
   const Linearisation call(*op, request);
   TORCH_CHECK_VALUE(call.has_any_slopes() || !op->is_scan(), "_derivatives(): does not serve ",
                     op->name);
-  TORCH_CHECK_INDEX(call.all_dims || call.dims.size() == request.dims.size(),
-                    "_derivatives(): a dim is out of range or repeated");
   const bool has_second = op->returns == Returns::kBoth || call.options.return_state;
   TORCH_CHECK_VALUE(values.back().defined() == has_second, "_derivatives(): ", op->name, " has ",
                     has_second ? 2 : 1, " results");

@@ -30,11 +30,9 @@ Linearisation::Linearisation(const Operator& op, const Request& request)
       dtype(request.input.scalar_type()),
       cast(request.dtype) {
   if (scalar) sizes.emplace_back(1);
+  const std::bitset<64> folded = folded_dims(op, request);
   for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
-    const auto is_dim = [&](int64_t given) {
-      return given == dim || given == dim - std::ssize(sizes);
-    };
-    if (all_dims || std::ranges::any_of(request.dims, is_dim)) dims.push_back(dim);
+    if (folded[dim]) dims.push_back(dim);
   }
 }
 

@@ -49,7 +49,7 @@ at::Scalar identity(const Call& call, size_t k) {
 void fill_opening(const Call& call, const Tensor& result, size_t k) {
   const bool is_state = k >= call.dtypes.size();
   if (is_state) k -= call.dtypes.size();  // it opens as its result does
-  if (!is_state && k + 1 == call.dtypes.size() && call.returns_positions()) {
+  if (!is_state && k + 1 == call.dtypes.size() && call.op.returns_positions()) {
     result.fill_(-1);
   } else if (const Tensor* initial = call.request.initial_of(k)) {
     is_number(*initial) ? result.fill_(initial->to(result.scalar_type()).item())

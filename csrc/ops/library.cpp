@@ -30,6 +30,7 @@ class Kernel final : public c10::OperatorKernel {
 };
 
 enum class Delivery : u8 { kPlain, kOut, kState };
+constexpr std::array kDeliveryNames{"plain", "out", "state"};
 
 // The options that are tensors may be given by position too, as vmap takes no others.
 c10::FunctionSchema schema_of(const Operator& op, Delivery delivery) {
@@ -49,15 +50,14 @@ c10::FunctionSchema schema_of(const Operator& op, Delivery delivery) {
   std::string returns = pair ? "Tensor, Tensor" : "Tensor";
   if (delivery != Delivery::kPlain)
     overload.append(overload.empty() ? "" : "_")
-        .append(delivery == Delivery::kOut ? "out" : "state");
+        .append(kDeliveryNames[static_cast<size_t>(delivery)]);
   if (delivery == Delivery::kState) {
     keywords += ", bool return_state";
     returns += ", Tensor";
   } else if (delivery == Delivery::kOut) {
-    const char* const outs = op.fold == plan::Fold::kMinMax
-                                 ? ", Tensor(a!) min, Tensor(b!) max"
-                                 : ", Tensor(a!) values, Tensor(b!) indices";
-    keywords += pair ? outs : ", Tensor(a!) out";
+    keywords +=
+        pair ? c10::str(", Tensor(a!) ", op.result_names[0], ", Tensor(b!) ", op.result_names[1])
+             : ", Tensor(a!) out";
     returns = pair ? "Tensor(a!), Tensor(b!)" : "Tensor(a!)";
   }
   const std::string name = op.name + (overload.empty() ? "" : "." + overload);
@@ -119,19 +119,44 @@ void define(torch::Library& library, const Operator& op, Delivery delivery) {
   }
 }
 
-// As in torch, var_mean and std_mean have no `out=`.
+// As in torch, two results that have no names have no `out=`.
 std::vector<Delivery> deliveries_of(const Operator& op) {
-  if (op.fold == plan::Fold::kAdjoint) return {Delivery::kPlain, Delivery::kState};
-  if (op.is_scan()) return {Delivery::kPlain, Delivery::kOut, Delivery::kState};
-  if (op.name[0] == '_' || (op.returns == Returns::kBoth && op.divisor != Divisor::kNone))
-    return {Delivery::kPlain};
-  return {Delivery::kPlain, Delivery::kOut};
+  std::vector<Delivery> deliveries{Delivery::kPlain};
+  if (op.is_public() && (op.returns != Returns::kBoth || !op.result_names.empty()))
+    deliveries.push_back(Delivery::kOut);
+  if (op.is_scan()) deliveries.push_back(Delivery::kState);
+  return deliveries;
+}
+
+// The table as a list of dicts, which lanefold/_table.py reads.
+void describe_operators(const c10::OperatorHandle& /*handle*/, torch::jit::Stack* stack) {
+  using Names = std::vector<std::string>;
+  const c10::impl::GenericList rows(c10::AnyType::get());
+  for (const Operator& op : operators()) {
+    const c10::impl::GenericDict row(c10::StringType::get(), c10::AnyType::get());
+    row.insert("name", op.name);
+    row.insert("overload", op.overload);
+    row.insert("is_public", op.is_public());
+    row.insert("is_scan", op.is_scan());
+    row.insert("returns_positions", op.returns_positions());
+    row.insert("out_sets_dtype", op.out_sets_dtype());
+    row.insert("over_dims", op.over_dims != nullptr ? op.over_dims : c10::IValue());
+    row.insert("result_names", Names(op.result_names.begin(), op.result_names.end()));
+    row.insert("swaps", Names(op.swaps.begin(), op.swaps.end()));
+    for (const Delivery delivery : deliveries_of(op)) {
+      const c10::FunctionSchema schema = schema_of(op, delivery);
+      row.insert(kDeliveryNames[static_cast<size_t>(delivery)], schema.overload_name());
+      row.insert("input", schema.arguments()[Signature(schema).input].name());
+    }
+    rows.push_back(row);
+  }
+  stack->emplace_back(rows);
 }
 
 std::vector<std::string> public_names() {
   std::vector<std::string> names;
   for (const Operator& op : operators()) {
-    if (op.name[0] != '_' && *op.overload == 0) names.emplace_back(op.name);
+    if (op.is_public() && *op.overload == 0) names.emplace_back(op.name);
   }
   return names;
 }
@@ -144,14 +169,28 @@ TORCH_LIBRARY(lanefold, library) {
   }
   // These come last, as torch tries overloads in order and would read a 0-d tensor as a number.
   for (const Operator& op : operators()) {
-    if (op.fold == plan::Fold::kAdjoint) continue;
+    if (!op.is_public()) continue;
     for (const Delivery delivery : deliveries_of(op))
       define_numbers(library, schema_of(op, delivery));
   }
   define_derivatives(library);
+  library.def("_operators() -> Any[]",
+              torch::CppFunction::makeFromBoxedFunction<describe_operators>());
   library.def("_public_names", public_names);
   library.def("_tune", tune);
   library.def("_instruction_set", [] { return std::string(cpu::instruction_set().name); });
+}
+
+// A twin of each overload, which takes the same arguments and only says what they come to.
+TORCH_LIBRARY(lanefold_resolve, library) {
+  const c10::FunctionSchema fields =
+      torch::schema("fields() -> (int[] dims, SymInt[] shape, SymInt[] end_shape, str[] dtypes)");
+  for (const Operator& op : operators()) {
+    for (const Delivery delivery : deliveries_of(op)) {
+      const c10::FunctionSchema schema = schema_of(op, delivery);
+      library.def(schema.cloneWithReturns(fields.returns()), resolving_kernel(op, schema));
+    }
+  }
 }
 
 }  // namespace lanefold::ops

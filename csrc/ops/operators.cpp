@@ -1,5 +1,7 @@
 #include "ops/operators.h"
 
+#include "plan/problem.h"
+
 namespace lanefold::ops {
 namespace {
 
@@ -29,6 +31,11 @@ constexpr const char* kTypedSpread =
 
 }  // namespace
 
+bool Operator::returns_positions() const {
+  return returns != Returns::kFirst &&
+         (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
+}
+
 std::span<const Operator> operators() {
   using enum Typing;
   // clang-format off
@@ -39,10 +46,10 @@ std::span<const Operator> operators() {
        .swaps = {"cumprod", "cumprod.out", "cumprod_"}, .of_nothing = 1, .takes_complex = true},
       {.name = "cummax", .fold = Fold::kCummax, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummax", "cummax.out"}, .returns = Returns::kBoth,
-       .of_nothing = -kInfinity},
+       .of_nothing = -kInfinity, .result_names = {"values", "indices"}},
       {.name = "cummin", .fold = Fold::kCummin, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummin", "cummin.out"}, .returns = Returns::kBoth,
-       .of_nothing = kInfinity},
+       .of_nothing = kInfinity, .result_names = {"values", "indices"}},
       {.name = "logcumsumexp", .fold = Fold::kLogcumsumexp, .typing = kFloating, .arguments = kScan,
        .swaps = {"logcumsumexp", "logcumsumexp.out"}, .of_nothing = -kInfinity},
       {.name = "cummax", .fold = Fold::kRunningMax, .typing = kInputs, .arguments = kValuesScan,
@@ -96,7 +103,8 @@ std::span<const Operator> operators() {
        .of_nothing = 1, .takes_complex = true},
       {.name = "aminmax", .fold = Fold::kMinMax, .typing = kInputs, .arguments = kNamedDims,
        .swaps = {"aminmax", "aminmax.out"}, .returns = Returns::kBoth,
-       .of_nothing = kInfinity, .second_of_nothing = -kInfinity, .takes_initial = true},
+       .of_nothing = kInfinity, .second_of_nothing = -kInfinity, .takes_initial = true,
+       .result_names = {"min", "max"}},
       {.name = "amax", .fold = Fold::kMax, .typing = kInputs, .arguments = kDims,
        .swaps = {"amax", "amax.out"},
        .of_nothing = -kInfinity, .takes_initial = true},
@@ -105,16 +113,16 @@ std::span<const Operator> operators() {
        .of_nothing = kInfinity, .takes_initial = true},
       {.name = "max", .fold = Fold::kMax, .typing = kInputs, .arguments = kPlain,
        .swaps = {"max", "max.unary_out"},
-       .of_nothing = -kInfinity, .takes_initial = true},
+       .of_nothing = -kInfinity, .takes_initial = true, .over_dims = "amax"},
       {.name = "min", .fold = Fold::kMin, .typing = kInputs, .arguments = kPlain,
        .swaps = {"min", "min.unary_out"},
-       .of_nothing = kInfinity, .takes_initial = true},
+       .of_nothing = kInfinity, .takes_initial = true, .over_dims = "amin"},
       {.name = "max", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kGivenDims,
        .swaps = {"max.dim", "max.dim_max"}, .overload = "dim", .returns = Returns::kBoth,
-       .of_nothing = -kInfinity, .takes_initial = true},
+       .of_nothing = -kInfinity, .takes_initial = true, .result_names = {"values", "indices"}},
       {.name = "min", .fold = Fold::kArgmin, .typing = kInputs, .arguments = kGivenDims,
        .swaps = {"min.dim", "min.dim_min"}, .overload = "dim", .returns = Returns::kBoth,
-       .of_nothing = kInfinity, .takes_initial = true},
+       .of_nothing = kInfinity, .takes_initial = true, .result_names = {"values", "indices"}},
       {.name = "argmax", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kDims,
        .swaps = {"argmax", "argmax.out"}, .returns = Returns::kSecond,
        .of_nothing = -kInfinity, .takes_initial = true},

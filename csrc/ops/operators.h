@@ -46,8 +46,17 @@ struct Operator {
   std::optional<double> second_of_nothing{};  // if it differs, and is no position
   bool takes_complex = false;
   bool takes_initial = false;  // every scan does
+  // The names of two results, as fields of a named tuple and as the arguments for `out=`.
+  std::vector<const char*> result_names{};
+  // If the schema has no `dim`, the operator that gives the same results over chosen dims.
+  const char* over_dims = nullptr;
 
+  bool is_public() const { return name[0] != '_'; }
   bool is_scan() const { return plan::job_of(fold) == plan::Job::kScan; }
+  // Whether the last result, the state aside, holds positions.
+  bool returns_positions() const;
+  // Whether the dtype of `out=` counts as `dtype=` where that is not given.
+  bool out_sets_dtype() const { return typing == Typing::kPromoted || typing == Typing::kAveraged; }
 };
 
 std::span<const Operator> operators();

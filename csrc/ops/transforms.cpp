@@ -57,15 +57,41 @@ bool is_symbolic(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
-// Throws if the rules refuse the `out=` tensors. Otherwise gives the type that the input is cast
-// to.
-at::ScalarType check_outs(const Operator& op, const Signature& signature, Stack stack) {
-  const Request given = signature.read(stack);
-  for (const Tensor* out : given.outs) check_out_device(op, *out, given.input);
-  replace_with_small_tensors(stack, signature);
-  const Request request = signature.read(stack);
-  return Call(op, request).element;
-}
+// What `Call` resolves, for tensors that may have no data and sizes that may be symbolic.
+struct Resolved {
+  // Throws as `Call` does.
+  Resolved(const Operator& op, const Signature& signature, const Stack& given_stack) {
+    const Request given = signature.read(given_stack);
+    for (const Tensor* out : given.outs) check_out_device(op, *out, given.input);
+    Stack stack = torch::jit::last(given_stack, signature.count).vec();
+    if (!given.outs.empty() || std::ranges::any_of(stack, is_symbolic))
+      replace_with_small_tensors(stack, signature);
+    const Request request = signature.read(stack);
+    const Call call(op, request);
+
+    for (int64_t dim = 0; dim < given.input.dim(); ++dim) {
+      if (call.folded[dim]) dims.push_back(dim);
+    }
+    const c10::SymInt segments = given.offsets != nullptr ? given.offsets->sym_size(0) - 1 : 0;
+    shape = call.result_shape(given.input.sym_sizes(), segments);
+    end_shape = call.end_shape(given.input.sym_sizes(), segments);
+    // A fake tensor passes for a meta one in a kernel, but its keys are those of its device.
+    const bool widens = op.is_scan() && runs_on_host(at::kCPU) &&
+                        given.input.key_set().has_backend(c10::BackendComponent::CPUBit);
+    element = call.element;
+    accumulator = call.accumulator(widens);
+    dtypes = call.dtypes;
+    state_dtypes = call.state_dtypes(widens);
+  }
+
+  at::DimVector dims;
+  c10::SymDimVector shape;
+  c10::SymDimVector end_shape;
+  at::ScalarType element;
+  at::ScalarType accumulator;
+  c10::SmallVector<at::ScalarType, 2> dtypes;
+  c10::SmallVector<at::ScalarType, 2> state_dtypes;
+};
 
 class NoDerivative final : public c10::OperatorKernel {
  public:
@@ -101,25 +127,29 @@ class NoDerivative final : public c10::OperatorKernel {
 
 torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& schema) {
   return boxed([&op, signature = Signature(schema)](const c10::OperatorHandle&, Stack& stack) {
-    const Request given = signature.read(stack);
-    const Tensor input = given.input;
-    const c10::SymInt segments =
-        given.offsets != nullptr && given.offsets->dim() == 1 ? given.offsets->sym_size(0) - 1 : 0;
-    if (std::ranges::any_of(torch::jit::last(stack, signature.count), is_symbolic))
-      replace_with_small_tensors(stack, signature);
-    const Request request = signature.read(stack);
-    const Call call(op, request);
-    const c10::SymDimVector shape = call.result_shape(input.sym_sizes(), segments);
+    const Resolved call(op, signature, stack);
+    const Tensor& input = argument(stack, signature, signature.input).toTensor();
     Tensors results;
     for (const at::ScalarType dtype : call.dtypes)
-      results.push_back(input.new_empty_symint(shape, dtype));
-    // A fake tensor passes for a meta one here, but its keys are those of its device.
-    const bool widens =
-        input.key_set().has_backend(c10::BackendComponent::CPUBit) && runs_on_host(at::kCPU);
-    for (const at::ScalarType dtype : call.state_dtypes(widens)) {
-      results.push_back(input.new_empty_symint(call.end_shape(input.sym_sizes(), segments), dtype));
-    }
+      results.push_back(input.new_empty_symint(call.shape, dtype));
+    for (const at::ScalarType dtype : call.state_dtypes)
+      results.push_back(input.new_empty_symint(call.end_shape, dtype));
     signature.answer(stack, std::move(results));
+  });
+}
+
+torch::CppFunction resolving_kernel(const Operator& op, const c10::FunctionSchema& schema) {
+  return boxed([&op, signature = Signature(schema)](const c10::OperatorHandle&, Stack& stack) {
+    const Resolved call(op, signature, stack);
+    // Python would get a ScalarType as a number.
+    const auto name = [](at::ScalarType type) {
+      return std::string(c10::getDtypeNames(type).first);
+    };
+    std::vector<std::string> dtypes{name(call.element), name(call.accumulator)};
+    for (const at::ScalarType dtype : call.dtypes) dtypes.push_back(name(dtype));
+    torch::jit::drop(stack, signature.count);
+    torch::jit::push(stack, at::IntArrayRef(call.dims), c10::SymIntArrayRef(call.shape),
+                     c10::SymIntArrayRef(call.end_shape), dtypes);
   });
 }
 
@@ -136,17 +166,15 @@ torch::CppFunction number_kernel(const std::string& overload, const std::vector<
 torch::CppFunction copying_kernel(const Operator& op, const c10::FunctionSchema& schema) {
   return boxed(
       [&op, signature = Signature(schema)](const c10::OperatorHandle& handle, Stack& stack) {
-        const at::ScalarType element = check_outs(op, signature, stack);
+        const Resolved call(op, signature, stack);
         Tensors outs;
         for (const int index : signature.outs)
           outs.push_back(argument(stack, signature, index).toTensor());
-        // `out=` stands in for `dtype=`, except in a norm. A variance has none, so its input is
-        // cast.
-        if (signature.dtype && !signature.order) {
-          argument(stack, signature, *signature.dtype) = outs[0].scalar_type();
-        } else if (op.typing == Typing::kAveraged) {
+        if (op.out_sets_dtype() && signature.dtype) {
+          argument(stack, signature, *signature.dtype) = call.dtypes[0];
+        } else if (op.out_sets_dtype()) {  // A variance has no `dtype=`, so its input is cast.
           c10::IValue& input = argument(stack, signature, signature.input);
-          input = input.toTensor().to(element);
+          input = input.toTensor().to(call.element);
         }
         torch::jit::drop(stack, outs.size());
         find(handle.schema().name(), op.overload).callBoxed(stack);

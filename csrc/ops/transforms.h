@@ -11,6 +11,9 @@ namespace lanefold::ops {
 // Results with no data, for sizes that may be symbolic.
 torch::CppFunction meta_kernel(const Operator& op, const c10::FunctionSchema& schema);
 
+// Runs nothing, and returns the fields of `Resolved` in lanefold/_table.py.
+torch::CppFunction resolving_kernel(const Operator& op, const c10::FunctionSchema& schema);
+
 // An `out=` overload as its plain one and a copy, for tracing.
 torch::CppFunction copying_kernel(const Operator& op, const c10::FunctionSchema& schema);
 

@@ -129,7 +129,7 @@ def torch_arguments(function: _Function) -> _Function:
             return function(*args, **kwargs)
         except Exception as error:
             _refuse_unless_strided(name, [*args, *kwargs.values()])
-            cause, *schema = re.split(r"\s(?:Declaration|Schema): lanefold::", str(error))
+            cause, *schema = re.split(r"\s(?:Declaration|Schema): lanefold\w*::", str(error))
             if schema:
                 raise TypeError(cause) from None
             raise
