@@ -7,6 +7,7 @@ from typing import Any
 import lanefold
 import numpy as np
 import torch
+from lanefold import _table
 from torch import Tensor
 
 from benchmarks import cub
@@ -44,9 +45,8 @@ def first_call(case: Case, device: torch.device) -> None:
 
 
 def torch_ops(case: Case, x: Tensor) -> Contender:
-    packet = getattr(torch.ops.lanefold, case.op)
-    op = packet.dim if case.op in ("max", "min") and case.dims else packet.default
-    return Contender(partial(op, x, **case.keywords()))
+    row = _table.reduction(case.op, case.dims) if case.dims else _table.PUBLIC[case.op]
+    return Contender(partial(row.plain, x, **case.keywords()))
 
 
 def backward(ours: bool, case: Case, x: Tensor) -> Contender | None:

@@ -137,9 +137,7 @@ class FoldAutograd final : public c10::OperatorKernel {
 }  // namespace
 
 torch::CppFunction autograd_kernel(const Operator& op, const c10::FunctionSchema& schema) {
-  if (op.fold == plan::Fold::kAdjoint || op.fold == plan::Fold::kUnboundedAdjoint ||
-      (op.fold == plan::Fold::kProd && op.variant))
-    return torch::autograd::autogradNotImplementedFallback();
+  if (!op.differentiable) return torch::autograd::autogradNotImplementedFallback();
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<FoldAutograd>(op, schema));
 }
 

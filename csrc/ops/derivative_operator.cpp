@@ -66,9 +66,8 @@ struct Site {
     push({flags, offsets});
     std::array<bool, kOptions.size()> options{};
     for (size_t k = 0; k < options.size(); ++k) options[k] = call.options.*kOptions[k];
-    torch::jit::push(stack, call.op.name, call.op.overload,
-                     call.all_dims ? at::IntArrayRef() : at::IntArrayRef(call.dims), call.keepdim,
-                     call.correction, call.order, call.cast, options, wanted);
+    torch::jit::push(stack, call.op.name, call.op.overload, at::IntArrayRef(call.dims),
+                     call.keepdim, call.correction, call.order, call.cast, options, wanted);
     handle.callBoxed(stack);
     return tensors_at(stack.data());
   }
@@ -180,6 +179,7 @@ Arguments read(const Stack& stack) {
   const Linearisation call(*op, request);
   TORCH_CHECK_VALUE(call.has_any_slopes() || !op->is_scan(), "_derivatives(): does not serve ",
                     op->name);
+  TORCH_CHECK_VALUE(!request.dims.empty(), "_derivatives(): dim must name every folded dim");
   const bool has_second = op->returns == Returns::kBoth || call.options.return_state;
   TORCH_CHECK_VALUE(values.back().defined() == has_second, "_derivatives(): ", op->name, " has ",
                     has_second ? 2 : 1, " results");

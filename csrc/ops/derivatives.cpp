@@ -22,7 +22,6 @@ Linearisation::Linearisation(const Operator& op, const Request& request)
       fold(fold_for(op, request)),
       sizes(request.input.sym_sizes()),
       scalar(sizes.empty()),
-      all_dims(request.dims.empty()),
       keepdim(request.keepdim),
       correction(request.correction),
       order(request.order),

@@ -52,7 +52,6 @@ struct Linearisation {
   c10::SymDimVector sizes;  // with a 0-d input as one element
   at::DimVector dims;       // rising
   bool scalar;
-  bool all_dims;
   bool keepdim;
   double correction;
   double order;

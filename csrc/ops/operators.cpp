@@ -63,17 +63,17 @@ std::span<const Operator> operators() {
        .arguments = kGatedScan, .swaps = {}, .of_nothing = 0, .takes_complex = true},
       // From the gradient of a recurrence's result to that of b and, given the result, that of a.
       {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kGatedScan,
-       .swaps = {}, .of_nothing = 0, .takes_complex = true},
+       .swaps = {}, .of_nothing = 0, .takes_complex = true, .differentiable = false},
       {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kWeightedScan,
        .swaps = {}, .overload = "weighted", .returns = Returns::kBoth, .of_nothing = 0,
-       .takes_complex = true},
+       .takes_complex = true, .differentiable = false},
       // The same two with exponents apart. See monoids/unbounded.h.
       {.name = "_unbounded_recurrence", .fold = Fold::kUnboundedRecurrence, .typing = kGated,
        .arguments = kScaledScan, .swaps = {}, .returns = Returns::kBoth, .of_nothing = 0,
        .takes_complex = true},
       {.name = "_unbounded_adjoint", .fold = Fold::kUnboundedAdjoint, .typing = kGated,
        .arguments = kScaledScan, .swaps = {}, .returns = Returns::kBoth, .of_nothing = 0,
-       .takes_complex = true},
+       .takes_complex = true, .differentiable = false},
 
       {.name = "sum", .fold = Fold::kTotal, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0, .takes_complex = true,
@@ -146,7 +146,7 @@ std::span<const Operator> operators() {
       // The states that shards exchange. The first has no derivative.
       {.name = "_split_prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {}, .returns = Returns::kBoth, .variant = true, .of_nothing = 1,
-       .second_of_nothing = 0, .takes_complex = true},
+       .second_of_nothing = 0, .takes_complex = true, .differentiable = false},
       {.name = "_std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kTypedSpread,
        .swaps = {}, .returns = Returns::kBoth, .divisor = Divisor::kFreedom, .variant = true,
        .of_nothing = kNan},

@@ -50,11 +50,14 @@ struct Operator {
   std::vector<const char*> result_names{};
   // If the schema has no `dim`, the operator that gives the same results over chosen dims.
   const char* over_dims = nullptr;
+  bool differentiable = true;  // if false, a backward pass through it raises
 
   bool is_public() const { return name[0] != '_'; }
   bool is_scan() const { return plan::job_of(fold) == plan::Job::kScan; }
   // Whether the last result, the state aside, holds positions.
   bool returns_positions() const;
+  // Whether its results are integers or truth values for any input, and so have no derivative.
+  bool is_discrete() const { return returns == Returns::kSecond || typing == Typing::kTruth; }
   // Whether the dtype of `out=` counts as `dtype=` where that is not given.
   bool out_sets_dtype() const { return typing == Typing::kPromoted || typing == Typing::kAveraged; }
 };

@@ -99,8 +99,7 @@ class NoDerivative final : public c10::OperatorKernel {
       : op_(op), count_(schema.arguments().size()) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) const {
-    // Positions and truth values have no derivative to lose.
-    if (op_.returns != Returns::kSecond && op_.typing != Typing::kTruth) {
+    if (!op_.is_discrete()) {
       for (const c10::IValue& value : torch::jit::last(*stack, count_)) {
         if (value.isTensor() && value.toTensor().defined()) check(value.toTensor());
       }

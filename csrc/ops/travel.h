@@ -22,7 +22,7 @@ class Travel {
   Travel(const Linearisation& call, const Point& point)
       : call_(call),
         point_(point),
-        flattens_(call.all_dims || call.scalar),
+        flattens_(call.dims.size() > 1 || call.scalar),
         dim_(flattens_ ? 0 : call.dims[0]),
         reverse_(call.options.reverse),
         lags_(call.options.exclusive || call.options.include_initial),

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from lanefold._table import PUBLIC
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _PLAIN = (int, type(None), float, bool)
@@ -108,7 +110,9 @@ def torch_arguments(function: _Function) -> _Function:
         for place, (key, parameter) in enumerate(parameters.items())
         if key in _CONVERTERS and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     ]
-    compares = name in ("max", "min")
+    # Some of torch's functions read a tensor in the place of `dim` as a second input.
+    stock = PUBLIC[name].stock if name in PUBLIC else None
+    compares = stock is not None and "other" in stock.overloads()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         compiling = is_dynamo_compiling()

@@ -1,4 +1,4 @@
-"""From a function's arguments to an overload of ``torch.ops.lanefold``."""
+"""The tensors of a call: those that stand for numbers, and those that take its results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lanefold._arguments import as_number, is_numpy
-from lanefold._types import ValuesIndices
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -15,9 +14,8 @@ def as_tensor(x: Any) -> Tensor:
     if isinstance(x, Tensor):
         return x
     if is_numpy(x) and x.ndim == 0:
-        if (
-            torch.compiler.is_dynamo_compiling()
-        ):  # to which it is a tensor already, of unknown value
+        # To Dynamo, a NumPy number is already a tensor, whose value is unknown.
+        if torch.compiler.is_dynamo_compiling():
             tensor = torch.as_tensor(x)
             return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.long()
         x = as_number(x)
@@ -28,45 +26,6 @@ def as_tensor(x: Any) -> Tensor:
             x = float(x)
     dtype = torch.complex128 if isinstance(x, complex) else torch.float64
     return torch.scalar_tensor(x, dtype=dtype, device="cpu")
-
-
-def call(op: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls an overload. Each repacking of its arguments would add a twentieth to a small call."""
-    if kwargs.get("initial") is not None:
-        kwargs["initial"] = as_tensor(kwargs["initial"])
-    if hasattr(args[0], "device_mesh") or (len(args) > 1 and hasattr(args[1], "device_mesh")):
-        from lanefold._sharding import dtensors  # which is slow to import
-
-        return dtensors.call(op, *args, **kwargs)
-    return op(*args, **kwargs)
-
-
-def one(op: Any, out: Tensor | None, *args: object, **kwargs: object) -> Tensor:
-    result: Tensor = (
-        call(op.default, args, kwargs) if out is None else call(op.out, args, kwargs | {"out": out})
-    )
-    return result
-
-
-def two(out: Sequence[Tensor]) -> Sequence[Tensor]:
-    if isinstance(out, Tensor) or len(out) != 2:
-        raise TypeError("out must be two tensors, one for each result")
-    return out
-
-
-def pair(
-    op: Any, op_out: Any, out: Sequence[Tensor] | None, *args: object, **kwargs: object
-) -> ValuesIndices:
-    if out is None:
-        return ValuesIndices(*call(op, args, kwargs))
-    values, indices = two(out)
-    return ValuesIndices(*call(op_out, args, kwargs | {"values": values, "indices": indices}))
-
-
-def with_state(op: Any, outs: Sequence[Tensor] | None, *args: object, **kwargs: object) -> Any:
-    """A scan's results and then its state. No overload has both that and `out`, so this copies."""
-    *results, state = call(op, args, kwargs | {"return_state": True})
-    return *(results if outs is None else copied_into(outs, results)), state
 
 
 def check_storage(x: Tensor) -> None:

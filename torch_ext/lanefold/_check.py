@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import lanefold
-from lanefold._library import PATH, ops
+from lanefold._library import PATH
+from lanefold._table import PUBLIC, Operator, resolve
 
 # Short rows, a line that is split, and columns.
 SHAPES = (((70, 12), 1), ((1, 100_003), 1), ((300, 64), 0))
@@ -33,19 +34,24 @@ def _tensors(result: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def _check_operator(name: str, device: str) -> None:
-    stock = getattr(torch.linalg if name == "vector_norm" else torch, name)
+def _inputs(row: Operator, shape: tuple[int, ...]) -> list[Tensor]:
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    if resolve(row.plain, x).element == torch.bool:  # Some lines must be all false, or all true.
+        return [x > 2, x > -2]
+    # The sizes are near 1, so that a long product stays in range.
+    return [(x / 1000).exp() * x.flip(0, 1).sign()]
+
+
+def _check_operator(row: Operator, device: str) -> None:
     for shape, dim in SHAPES:
-        x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        x = x > 2 if name == "any" else x > -2 if name == "all" else x
-        x = (x / 1000).exp() if "prod" in name else x
-        expected = _tensors(stock(x.double() if x.is_floating_point() else x, dim=dim))
-        results = _tensors(getattr(lanefold, name)(x.to(device), dim=dim))
-        for result, right in zip(results, expected, strict=True):
-            tolerance = 1e-4 * max(float(right.abs().max()), 1) if right.is_floating_point() else 0
-            torch.testing.assert_close(
-                result.cpu(), right, rtol=0, atol=tolerance, check_dtype=False
-            )
+        for x in _inputs(row, shape):
+            expected = _tensors(row.stock(x.double() if x.is_floating_point() else x, dim=dim))
+            results = _tensors(getattr(lanefold, row.name)(x.to(device), dim=dim))
+            for result, right in zip(results, expected, strict=True):
+                scale = max(float(right.abs().max()), 1) if right.is_floating_point() else 0
+                torch.testing.assert_close(
+                    result.cpu(), right, rtol=0, atol=1e-4 * scale, check_dtype=False
+                )
 
 
 def check() -> bool:
@@ -54,16 +60,16 @@ def check() -> bool:
         print(f"{name}: {value}")
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     devices += ["mps"] * torch.backends.mps.is_available()
-    names = ops._choices()[0]
+    rows = [row for row in PUBLIC.values() if row.stock is not None]
     well = True
     for device in devices:
         passed = 0
-        for name in names:
+        for row in rows:
             try:
-                _check_operator(name, device)
+                _check_operator(row, device)
                 passed += 1
             except (AssertionError, RuntimeError) as error:
-                print(f"{name} FAILED on {device}: {error}", flush=True)
-        print(f"{device}: {passed} of {len(names)} operators passed", flush=True)
-        well &= passed == len(names)
+                print(f"{row.name} FAILED on {device}: {error}", flush=True)
+        print(f"{device}: {passed} of {len(rows)} operators passed", flush=True)
+        well &= passed == len(rows)
     return well

@@ -11,8 +11,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from lanefold._arguments import torch_arguments
-from lanefold._calls import call, one, pair, two
-from lanefold._library import ops
+from lanefold._overloads import call, one
+from lanefold._table import OPERATORS
 from lanefold._types import Dims, MinMax, SeededSelection, Selection, ValuesIndices
 
 
@@ -27,7 +27,7 @@ def sum(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The sum. Integers and bools give int64 unless `dtype` says otherwise."""
-    return one(ops.sum, out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["sum"], out, input, dim, keepdim, dtype=dtype, **options)
 
 
 @torch_arguments
@@ -41,7 +41,7 @@ def mean(
     **options: Unpack[Selection],
 ) -> Tensor:
     """The mean, which is NaN over no elements."""
-    return one(ops.mean, out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["mean"], out, input, dim, keepdim, dtype=dtype, **options)
 
 
 @torch_arguments
@@ -55,7 +55,7 @@ def prod(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The product. Only the result, never a partial product, can overflow or underflow."""
-    return one(ops.prod, out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["prod"], out, input, dim, keepdim, dtype=dtype, **options)
 
 
 @torch_arguments
@@ -68,7 +68,7 @@ def amax(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The maximum. NaN wins."""
-    return one(ops.amax, out, input, dim, keepdim, **options)
+    return one(OPERATORS["amax"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -81,7 +81,7 @@ def amin(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The minimum. NaN wins."""
-    return one(ops.amin, out, input, dim, keepdim, **options)
+    return one(OPERATORS["amin"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -94,7 +94,7 @@ def argmax(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The first position of the maximum, or of NaN."""
-    return one(ops.argmax, out, input, dim, keepdim, **options)
+    return one(OPERATORS["argmax"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -107,7 +107,7 @@ def argmin(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The first position of the minimum, or of NaN."""
-    return one(ops.argmin, out, input, dim, keepdim, **options)
+    return one(OPERATORS["argmin"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -120,7 +120,7 @@ def logsumexp(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """log(sum(exp(input))), in one pass and with no temporary."""
-    return one(ops.logsumexp, out, input, dim, keepdim, **options)
+    return one(OPERATORS["logsumexp"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -133,7 +133,7 @@ def any(
     **options: Unpack[Selection],
 ) -> Tensor:
     """Whether any element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(ops.any, out, input, dim, keepdim, **options)
+    return one(OPERATORS["any"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -146,7 +146,7 @@ def all(
     **options: Unpack[Selection],
 ) -> Tensor:
     """Whether every element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(ops.all, out, input, dim, keepdim, **options)
+    return one(OPERATORS["all"], out, input, dim, keepdim, **options)
 
 
 @torch_arguments
@@ -160,7 +160,7 @@ def nansum(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The sum, with NaN counted as zero."""
-    return one(ops.nansum, out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["nansum"], out, input, dim, keepdim, dtype=dtype, **options)
 
 
 @torch_arguments
@@ -175,7 +175,7 @@ def vector_norm(
     **options: Unpack[Selection],
 ) -> Tensor:
     """`torch.linalg.vector_norm`: sum(abs(x) ** ord) ** (1 / ord), and its limits."""
-    return one(ops.vector_norm, out, x, ord, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["vector_norm"], out, x, ord, dim, keepdim, dtype=dtype, **options)
 
 
 @torch_arguments
@@ -188,21 +188,18 @@ def aminmax(
     **options: Unpack[SeededSelection],
 ) -> MinMax:
     """The minimum and the maximum, from one pass. NaN wins."""
-    keywords = {"dim": dim, "keepdim": keepdim, **options}
-    if out is None:
-        return MinMax(*call(ops.aminmax.default, (input,), keywords))
-    keywords["min"], keywords["max"] = two(out)
-    return MinMax(*call(ops.aminmax.out, (input,), keywords))
+    extremes: MinMax = call(OPERATORS["aminmax"], out, input, dim=dim, keepdim=keepdim, **options)
+    return extremes
 
 
 def _extreme(
-    op: Any, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, **options: object
-) -> Tensor | ValuesIndices:
+    name: str, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, **options: object
+) -> Any:
     if dim is not None:
-        return pair(op.dim, op.dim_out, out, input, dim, keepdim, **options)
+        return call(OPERATORS[name + ".dim"], out, input, dim, keepdim, **options)
     if keepdim:
         raise TypeError("keepdim needs a dim")
-    return one(op, out, input, **options)
+    return one(OPERATORS[name], out, input, **options)
 
 
 @overload
@@ -226,9 +223,9 @@ def max(
     *,
     out: Any = None,
     **options: Unpack[SeededSelection],
-) -> Tensor | ValuesIndices:
+) -> Any:
     """The maximum and, given a `dim`, its first position. NaN wins."""
-    return _extreme(ops.max, input, dim, keepdim, out, **options)
+    return _extreme("max", input, dim, keepdim, out, **options)
 
 
 @overload
@@ -252,14 +249,14 @@ def min(
     *,
     out: Any = None,
     **options: Unpack[SeededSelection],
-) -> Tensor | ValuesIndices:
+) -> Any:
     """The minimum and, given a `dim`, its first position. NaN wins."""
-    return _extreme(ops.min, input, dim, keepdim, out, **options)
+    return _extreme("min", input, dim, keepdim, out, **options)
 
 
-def _spread(dim: Dims | None, unbiased: bool | None) -> tuple[Dims | None, bool | None]:
-    """torch reads ``var(x, False)`` as ``unbiased=False``."""
-    return (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+def _spread(dim: Dims | None, unbiased: bool | None, keepdim: bool) -> tuple[object, ...]:
+    """The arguments after the input. torch reads ``var(x, False)`` as ``unbiased=False``."""
+    return (None, dim, keepdim) if isinstance(dim, bool) else (dim, unbiased, keepdim)
 
 
 @torch_arguments
@@ -274,9 +271,8 @@ def var(
     **options: Unpack[Selection],
 ) -> Tensor:
     """The variance, over the count less `correction` (1 unless given)."""
-    return one(
-        ops.var, out, input, *_spread(dim, unbiased), keepdim, correction=correction, **options
-    )
+    rest = _spread(dim, unbiased, keepdim)
+    return one(OPERATORS["var"], out, input, *rest, correction=correction, **options)
 
 
 @torch_arguments
@@ -291,9 +287,8 @@ def std(
     **options: Unpack[Selection],
 ) -> Tensor:
     """The square root of `var`, which is finite even where the variance overflows."""
-    return one(
-        ops.std, out, input, *_spread(dim, unbiased), keepdim, correction=correction, **options
-    )
+    rest = _spread(dim, unbiased, keepdim)
+    return one(OPERATORS["std"], out, input, *rest, correction=correction, **options)
 
 
 @torch_arguments
@@ -307,11 +302,8 @@ def var_mean(
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`var` and the mean, from one pass."""
-    var, mean = call(
-        ops.var_mean.default,
-        (input, *_spread(dim, unbiased), keepdim),
-        {"correction": correction, **options},
-    )
+    rest = _spread(dim, unbiased, keepdim)
+    var, mean = call(OPERATORS["var_mean"], None, input, *rest, correction=correction, **options)
     return var, mean
 
 
@@ -326,9 +318,6 @@ def std_mean(
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`std` and the mean, from one pass."""
-    std, mean = call(
-        ops.std_mean.default,
-        (input, *_spread(dim, unbiased), keepdim),
-        {"correction": correction, **options},
-    )
+    rest = _spread(dim, unbiased, keepdim)
+    std, mean = call(OPERATORS["std_mean"], None, input, *rest, correction=correction, **options)
     return std, mean

@@ -12,32 +12,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from lanefold._arguments import torch_arguments
-from lanefold._calls import as_tensor, call, one, pair, two, with_state
-from lanefold._library import ops
+from lanefold._calls import as_tensor
+from lanefold._overloads import call, with_state
+from lanefold._table import OPERATORS
 from lanefold._types import Dim, Numeric, ScanOptions, ValuesIndices
-
-
-def _scan(op: Any, return_state: bool, out: Tensor | None, *args: object, **kwargs: object) -> Any:
-    if not return_state:
-        return call(op.default, args, kwargs) if out is None else one(op, out, *args, **kwargs)
-    if out is not None and kwargs.get("dtype", False) is None:
-        kwargs["dtype"] = out.dtype
-    return with_state(op.state, None if out is None else [out], *args, **kwargs)
-
-
-def _extreme(
-    op: Any, indices: bool, return_state: bool, out: Any, *args: object, **kwargs: object
-) -> Any:
-    if indices and return_state:
-        return with_state(op.state, None if out is None else two(out), *args, **kwargs)
-    if indices:
-        return pair(op.default, op.out, out, *args, **kwargs)
-    kwargs["indices"] = False
-    if return_state:
-        return with_state(op.values_state, None if out is None else [out], *args, **kwargs)
-    if out is None:
-        return call(op.values, args, kwargs)
-    return call(op.values_out, args, kwargs | {"out": out})
 
 
 @overload
@@ -71,7 +49,8 @@ def cumsum(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running sums along `dim`. Over non-negative values they never step down."""
-    return _scan(ops.cumsum, return_state, out, input, dim, dtype=dtype, **options)
+    run = with_state if return_state else call
+    return run(OPERATORS["cumsum"], out, input, dim, dtype=dtype, **options)
 
 
 @overload
@@ -105,7 +84,8 @@ def cumprod(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running products along `dim`."""
-    return _scan(ops.cumprod, return_state, out, input, dim, dtype=dtype, **options)
+    run = with_state if return_state else call
+    return run(OPERATORS["cumprod"], out, input, dim, dtype=dtype, **options)
 
 
 @overload
@@ -136,7 +116,8 @@ def logcumsumexp(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running log(sum(exp(input))) along `dim`, which does not overflow."""
-    return _scan(ops.logcumsumexp, return_state, out, input, dim, **options)
+    run = with_state if return_state else call
+    return run(OPERATORS["logcumsumexp"], out, input, dim, **options)
 
 
 @overload
@@ -170,7 +151,8 @@ def linear_recurrence(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """h[t] = a[t] * h[t - 1] + b[t] along `dim`, from `initial` or zero. `a` broadcasts to `b`."""
-    return _scan(ops.linear_recurrence, return_state, out, as_tensor(a), b, dim, **options)
+    run = with_state if return_state else call
+    return run(OPERATORS["linear_recurrence"], out, as_tensor(a), b, dim, **options)
 
 
 @overload
@@ -224,7 +206,10 @@ def cummax(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running maxima along `dim`, each with the last position that holds it. NaN wins."""
-    return _extreme(ops.cummax, indices, return_state, out, input, dim, **options)
+    run = with_state if return_state else call
+    if indices:
+        return run(OPERATORS["cummax"], out, input, dim, **options)
+    return run(OPERATORS["cummax.values"], out, input, dim, indices=False, **options)
 
 
 @overload
@@ -278,4 +263,7 @@ def cummin(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running minima along `dim`, each with the last position that holds it. NaN wins."""
-    return _extreme(ops.cummin, indices, return_state, out, input, dim, **options)
+    run = with_state if return_state else call
+    if indices:
+        return run(OPERATORS["cummin"], out, input, dim, **options)
+    return run(OPERATORS["cummin.values"], out, input, dim, indices=False, **options)

@@ -32,8 +32,8 @@ class Operator:
     """If the schema has no `dim`, the operator that gives the same results over chosen dims."""
     result_type: Any
     """The named tuple of two results, or None."""
-    swaps: list[str]
-    """The ATen overloads that the swap-in serves with this row."""
+    stock: Any
+    """The ATen operator that the swap-in serves with this row, or None."""
     input: str
     """The name of the argument whose dims are folded."""
     keywords: frozenset[str]
@@ -65,7 +65,9 @@ def _row(columns: dict[str, Any]) -> Operator:
         columns[delivery] = getattr(getattr(ops, columns["name"]), columns[delivery] or "default")
     result_types = {kind._fields: kind for kind in (MinMax, ValuesIndices)}
     names = tuple(columns.pop("result_names"))
+    swaps = columns.pop("swaps")
     return Operator(
+        stock=getattr(torch.ops.aten, swaps[0].partition(".")[0]) if swaps else None,
         result_type=result_types[names] if names else None,
         keywords=frozenset(argument.name for argument in columns["plain"]._schema.arguments),
         **columns,

@@ -1,6 +1,6 @@
 """The rules by which torch.vmap batches torch.ops.lanefold: the batch is one more kept dim."""
 
-import re
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,18 +9,19 @@ from torch import Tensor
 
 from lanefold._broadcasts import summed_to
 from lanefold._library import ops
-
-
-def _shifted(dim: int, rank: int) -> int:
-    span = max(rank, 1)
-    if not -span <= dim < span:
-        raise IndexError(f"Dimension out of range (expected [{-span}, {span - 1}], but got {dim})")
-    return dim % span + 1
+from lanefold._table import OPERATORS, ROWS, resolve
 
 
 def _aligned(x: Tensor, rank: int) -> Tensor:
     """A batch whose entries have `rank` dims, so that they broadcast as they did alone."""
     return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
+
+
+def _flatten(kwargs: dict[str, Any], names: Iterable[str], shape: torch.Size) -> None:
+    """Gives one dim to each entry of these arguments, which broadcast to a batch of `shape`."""
+    for name in names:
+        if kwargs[name] is not None and kwargs[name].dim() > 0:
+            kwargs[name] = kwargs[name].expand(shape).unsqueeze(-1).flatten(1)
 
 
 def _one_by_one(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> Any:
@@ -31,42 +32,36 @@ def _one_by_one(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -
 
 
 def _at_once(op: Any, size: int, kwargs: dict[str, Any], batched: set[str]) -> Any:
-    name = op._schema.name.removeprefix("lanefold::")
-    input = "b" if "b" in kwargs else "self"
-    scans = any(argument.name == "reverse" for argument in op._schema.arguments)
-    x = kwargs[input] if input in batched else kwargs[input].expand(size, *kwargs[input].shape)
-    shape, rank, dim = x.shape, x.dim() - 1, kwargs.get("dim")
-    if "a" in batched and kwargs["a"].dim() == 1:  # each entry promotes as a number does
-        entry = x if rank > 0 else x.new_empty(())
-        kwargs["a"] = kwargs["a"].to(x.device, torch.result_type(entry, kwargs["a"].new_empty(())))
-    for mask in batched & {"a", "reset", "where"}:
-        kwargs[mask] = _aligned(kwargs[mask], rank)
+    row = ROWS[op]
+    entries = {name: kwargs[name].new_empty(()).expand(kwargs[name].shape[1:]) for name in batched}
+    call = resolve(op, **(kwargs | entries))
 
-    # A scalar is folded as one element.
-    flattens = rank == 0 or (scans and dim is None)
-    kwargs[input] = x
-    for key in (input, "a", "reset", "where") if flattens else ():
-        if kwargs.get(key) is not None and kwargs[key].dim() > 0:
-            kwargs[key] = kwargs[key].expand(shape).unsqueeze(-1).flatten(1)
-    if scans:
-        kwargs["dim"] = 1 if dim is None else _shifted(dim, rank)
-        folded = [kwargs["dim"]]
-    else:
-        keeps_all = dim is not None and name in ("any", "all")
-        folded = [_shifted(one, rank) for one in dim or ([] if keeps_all else range(max(rank, 1)))]
-        kwargs["dim"] = folded
+    x = kwargs[row.input]
+    x = kwargs[row.input] = x if row.input in batched else x.expand(size, *x.shape)
+    rank = x.dim() - 1
+    if "a" in batched and kwargs["a"].dim() == 1:  # Each entry promotes as a number does.
+        kwargs["a"] = kwargs["a"].to(x.device, call.element)
+    # All tensors but two broadcast to the input.
+    operands = {name for name, value in kwargs.items() if isinstance(value, Tensor)}
+    operands -= {"initial", "offsets"}
+    for name in batched & operands:
+        kwargs[name] = _aligned(kwargs[name], rank)
     if "initial" in batched:
-        keeps = kwargs.get("keepdim") or kwargs.get("offsets") is not None
-        end_rank = kwargs[input].dim() - 1 - (0 if keeps else len(folded))
-        kwargs["initial"] = _aligned(kwargs["initial"], end_rank).to(x.device)
-    if op in (ops.max.default, ops.min.default):
-        op = getattr(ops, f"a{name}").default
+        kwargs["initial"] = _aligned(kwargs["initial"], len(call.end_shape)).to(x.device)
 
-    result = op(**kwargs)
-    results = [result] if isinstance(result, Tensor) else list(result)
+    dims = [dim + 1 for dim in call.dims]
+    # A 0-d entry is folded as one element, and a scan takes only one dim.
+    flattens = rank == 0 or (row.is_scan and len(dims) > 1)
     if flattens:
-        for k in range(len(results) - bool(kwargs.get("return_state"))):
-            results[k] = results[k].reshape(shape)
+        _flatten(kwargs, sorted(operands), x.shape)
+        kwargs.pop("keepdim", None)
+        dims = [1]
+    kwargs["dim"] = dims[0] if row.is_scan else dims
+
+    result = (op if row.over_dims is None else row.with_dims.plain)(**kwargs)
+    results = [result] if isinstance(result, Tensor) else list(result)
+    for k in range(len(call.dtypes) if flattens else 0):
+        results[k] = results[k].reshape(x.shape)
     return results[0] if isinstance(result, Tensor) else tuple(results)
 
 
@@ -81,21 +76,20 @@ def _derivatives_at_once(op: Any, size: int, kwargs: dict[str, Any], batched: se
             batched.add(name)
     given = dict(kwargs)
     shape, rank = given["self"].shape, given["self"].dim() - 1
-    scans = kwargs["name"] in ("cumprod", "linear_recurrence")
+    scans = OPERATORS[kwargs["name"]].is_scan
     for name in batched & {"a", "of_a", "flags"}:
         kwargs[name] = _aligned(kwargs[name], rank).to(device)
     gain = kwargs["a"]
 
-    flattens = rank == 0 or (scans and rank > 1 and not kwargs["dim"])
+    flattens = rank == 0 or (scans and len(kwargs["dim"]) > 1)
     if flattens:
-        if gain is not None and gain.dim() > 0:  # its gradient is summed before it is rounded
+        if gain is not None and gain.dim() > 0:  # Its gradient is summed before it is rounded.
             kwargs["a"] = gain.to(torch.promote_types(gain.dtype, torch.float32))
-        for name in ["self", "of_self", "a", "of_a", "flags"] + ["first", "of_first"] * scans:
-            if kwargs[name] is not None and kwargs[name].dim() > 0:
-                kwargs[name] = kwargs[name].expand(shape).unsqueeze(-1).flatten(1)
+        operands = ["self", "of_self", "a", "of_a", "flags"] + ["first", "of_first"] * scans
+        _flatten(kwargs, operands, shape)
         kwargs["dim"], kwargs["keepdim"] = [1], False
     else:
-        kwargs["dim"] = [dim + 1 for dim in kwargs["dim"] or range(rank)]
+        kwargs["dim"] = [dim + 1 for dim in kwargs["dim"]]
     end_rank = kwargs["first"].dim() - 1 - (scans and kwargs["offsets"] is None)
     for name in batched & {"initial", "of_initial"}:
         kwargs[name] = _aligned(kwargs[name], end_rank).to(device)
@@ -113,7 +107,7 @@ def _rule(op: Any, at_once: Any, info: Any, in_dims: Any, *args: Any, **kwargs: 
         if isinstance(dim, int):
             kwargs[argument.name] = value.movedim(dim, 0)
             batched.add(argument.name)
-    # Entries with segments of their own share no kernel's view of the axis.
+    # A kernel takes one set of offsets for all its lines.
     run = _one_by_one if "offsets" in batched else at_once
     results = run(op, info.batch_size, kwargs, batched)
     return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
@@ -121,13 +115,10 @@ def _rule(op: Any, at_once: Any, info: Any, in_dims: Any, *args: Any, **kwargs: 
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("lanefold", "FRAGMENT")
-    for name in [*ops._public_names(), "_unbounded_recurrence"]:
-        packet = getattr(ops, name)
-        for overload in packet.overloads():
-            # Those that take numbers become the others.
-            if not re.search("out|scalar", overload):
-                op = getattr(packet, overload)
-                torch.library.register_vmap(op, partial(_rule, op, _at_once), lib=library)
+    # The overloads that take numbers call these, and as in torch `out=` has no rule.
+    for op, row in ROWS.items():
+        if op is not row.out:
+            torch.library.register_vmap(op, partial(_rule, op, _at_once), lib=library)
     op = ops._derivatives.default
     torch.library.register_vmap(op, partial(_rule, op, _derivatives_at_once), lib=library)
     return library
