@@ -8,6 +8,10 @@ from pathlib import Path
 
 import lanefold
 import pytest
+import torch
+from lanefold._table import PUBLIC
+
+from benchmarks import cases
 
 SOURCE = Path(__file__).parents[1] / "csrc"
 # What each folder may include besides itself. A name that ends in .h is a single file.
@@ -36,6 +40,52 @@ def test_includes_point_one_way(folder):
             assert {header, header.partition("/")[0]} & {folder, *ALLOWED[folder]}, path
         knows_torch = re.search(r"#include <(ATen|c10|torch)/", text)
         assert not knows_torch or folder == "ops" or path == SOURCE / "cpu/host.cpp", path
+
+
+def test_no_public_schema_changes_or_goes():
+    """A saved export names its overloads. Add new ones to the file, and never edit a line."""
+    kept = (SOURCE.parent / "tests/support/public_schemas.txt").read_text().splitlines()
+    present = {str(schema) for schema in torch._C._jit_get_all_schemas()}
+    assert kept
+    assert [schema for schema in kept if schema not in present] == []
+
+
+def functions_of(module):
+    return {
+        name
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", "").startswith("lanefold")
+        and name.islower()
+        and name[0] != "_"
+    }
+
+
+def test_the_package_exports_the_operators_of_the_table():
+    wrappers = functions_of(lanefold._scans) | functions_of(lanefold._reductions)
+    assert wrappers & functions_of(lanefold) == PUBLIC.keys()
+    assert functions_of(lanefold) <= {*lanefold.__all__} <= {*vars(lanefold)}
+
+
+def test_every_operator_of_the_table_takes_shards():
+    assert PUBLIC.keys() <= functions_of(lanefold.distributed)
+
+
+def test_the_swap_in_and_the_benchmarks_name_operators_of_the_table():
+    swapped = {name: row for name, row in PUBLIC.items() if row.stock is not None}
+    assert torch.ops.lanefold._choices()[0] == sorted(swapped)
+    assert all(swapped[name].is_scan for name in cases.SCANS)
+    assert not any(swapped[name].is_scan for name in cases.REDUCTIONS)
+
+
+def test_the_docs_list_the_operators_of_the_table():
+    def opening(page, heading):
+        text = (SOURCE.parent / "docs" / page).read_text()
+        return text.partition(f"## {heading}\n\n")[2].partition("\n\n")[0]
+
+    first_cells = re.findall(r"^\|(.*?)\|", opening("api.md", "Operators"), re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", "".join(first_cells))) == sorted(PUBLIC)
+    scans = re.findall(r"`(\w+)`", opening("options.md", "Scans"))
+    assert {*scans} == {name for name, row in PUBLIC.items() if row.is_scan}
 
 
 def test_another_torch_gets_one_sentence(tmp_path):

@@ -6,6 +6,7 @@ import lanefold
 import numpy as np
 import pytest
 import torch
+from lanefold._table import PUBLIC
 
 from tests.inputs import (
     COMPLEXES,
@@ -128,6 +129,12 @@ def test_no_degrees_of_freedom_warns(backend):
         result = x.var(1, correction=2)
     assert lanefold.stats()["var"].served == 1
     assert_equal(result, torch.tensor([torch.nan, torch.inf]))
+
+
+def test_the_suite_has_every_operator_of_the_table_that_torch_has():
+    rows = {name: row for name, row in PUBLIC.items() if row.stock is not None}
+    assert sorted(OPS) == sorted(rows)
+    assert {*SCANS} == {name for name, row in rows.items() if row.is_scan}
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -3,6 +3,8 @@
 import lanefold
 import pytest
 import torch
+from lanefold._table import PUBLIC, reduction, resolve
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.inputs import OPS, SCANS, stock
 from tests.marks import on_hardware
@@ -30,6 +32,46 @@ def test_meta_tensors(op):
         assert (meta.device.type, meta.shape, meta.dtype) == ("meta", real.shape, real.dtype)
     with pytest.raises(IndexError):
         function(x.to("meta"), dim=3)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_resolving_a_call_foretells_its_results_and_errors(op):
+    row = PUBLIC[op] if op in SCANS else reduction(op, -2)
+    for dtype in (torch.bfloat16, torch.uint8):
+        x = torch.ones(2, 3, 4, dtype=dtype)
+        try:
+            results = as_tuple(row.plain(x, dim=-2))
+        except NotImplementedError:
+            with pytest.raises(NotImplementedError, match="needs a floating point dtype"):
+                resolve(row.plain, x, dim=-2)
+            continue
+        call = resolve(row.plain, x, dim=-2)
+        assert (call.dims, call.end_shape) == ([1], [2, 4])
+        assert [(list(y.shape), y.dtype) for y in results] == [(call.shape, t) for t in call.dtypes]
+        assert type(row.packed(results)) is type(getattr(lanefold, op)(x, dim=-2))
+        with pytest.raises(IndexError, match="out of range"):
+            resolve(row.plain, x, dim=3)
+
+
+@pytest.mark.slow
+def test_resolving_a_call_keeps_sizes_symbolic_and_leaves_no_trace():
+    def state(x):
+        call = resolve(torch.ops.lanefold.cumsum.default, x, -1)
+        return x.new_zeros(call.end_shape, dtype=call.accumulator)
+
+    graph = make_fx(state, tracing_mode="symbolic")(torch.ones(2, 3))
+    x = torch.ones(5, 7)
+    assert "lanefold" not in graph.code
+    assert_equal(graph(x), lanefold.cumsum(x * 0, -1, return_state=True)[1])
+    assert_equal(torch.compile(state, backend="eager")(x), graph(x))
+
+
+def test_vmap_refuses_what_one_entry_would():
+    x = torch.ones(3, 4)
+    with pytest.raises(RuntimeError, match=r"shape \[3, 4\], which does not broadcast to \[4\]"):
+        torch.vmap(lambda entry: lanefold.sum(entry, where=x > 0))(x)
+    with pytest.raises(ValueError, match="include_initial needs a dim"):
+        torch.vmap(lambda entry: lanefold.cumsum(entry, include_initial=True))(x)
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop")
