@@ -1,5 +1,7 @@
 """The source keeps its layers, and the package is whole."""
 
+import ast
+import graphlib
 import re
 import shutil
 import subprocess
@@ -40,6 +42,34 @@ def test_includes_point_one_way(folder):
             assert {header, header.partition("/")[0]} & {folder, *ALLOWED[folder]}, path
         knows_torch = re.search(r"#include <(ATen|c10|torch)/", text)
         assert not knows_torch or folder == "ops" or path == SOURCE / "cpu/host.cpp", path
+
+
+def imports_of_the_package():
+    """For each module, the modules that it imports, also from inside a function."""
+    root = Path(lanefold.__file__).parents[1]
+    paths = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (root / "lanefold").rglob("*.py")
+    }
+
+    def named_by(node):
+        if isinstance(node, ast.Import):
+            return [alias.name for alias in node.names]
+        if not isinstance(node, ast.ImportFrom):
+            return []
+        assert node.level == 0, "a relative import would escape this test"
+        names = [f"{node.module}.{alias.name}" for alias in node.names]
+        return [name if name in paths else node.module for name in names]
+
+    return {
+        module: {name for node in ast.walk(ast.parse(path.read_text())) for name in named_by(node)}
+        for module, path in paths.items()
+    }
+
+
+def test_imports_point_one_way():
+    order = [*graphlib.TopologicalSorter(imports_of_the_package()).static_order()]
+    assert order.index("lanefold._table") < order.index("lanefold")
 
 
 def test_no_public_schema_changes_or_goes():
