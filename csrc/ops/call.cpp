@@ -179,7 +179,7 @@ void Call::check_options() const {
 
 at::ScalarType Call::accumulator(bool widens) const {
   if (op.typing == Typing::kInputs) return element;
-  if (at::isIntegralType(element, /*includeBool=*/false)) return at::kLong;
+  if (at::isIntegralType(element, /*includeBool=*/op.typing == Typing::kCounted)) return at::kLong;
   if (widens && at::toRealValueType(element) == at::kFloat)
     return at::promoteTypes(element, at::kDouble);
   return at::toOpMathType(element);
@@ -249,6 +249,10 @@ void Call::resolve_dtypes() {
       dtypes.push_back(like.scalar_type() == at::kByte ? at::kByte : at::kBool);
       return;
     }
+    case Typing::kCounted:
+      element = at::kBool;
+      dtypes.push_back(at::kLong);
+      return;
     case Typing::kOwn:
       for (int k = 0; k < request.application->program.results; ++k) {
         dtypes.push_back(scalar_type_of(request.application->program.fields[k]));

@@ -22,6 +22,7 @@ enum class Typing : u8 {
   kNormed,    // `dtype=`, which must not be narrower, else the input's; it must be floating
   kGated,     // the input's, which must be floating, promoted with the gain's
   kTruth,     // bool, stored as uint8 if the input or `out=` is
+  kCounted,   // bool, with the result as int64
   kOwn,       // the fields of a user's monoid
 };
 
@@ -57,7 +58,9 @@ struct Operator {
   // Whether the last result, the state aside, holds positions.
   bool returns_positions() const;
   // Whether its results are integers or truth values for any input, and so have no derivative.
-  bool is_discrete() const { return returns == Returns::kSecond || typing == Typing::kTruth; }
+  bool is_discrete() const {
+    return returns == Returns::kSecond || typing == Typing::kTruth || typing == Typing::kCounted;
+  }
   // Whether the dtype of `out=` counts as `dtype=` where that is not given.
   bool out_sets_dtype() const { return typing == Typing::kPromoted || typing == Typing::kAveraged; }
 };
