@@ -6,8 +6,9 @@ SCANS = ["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"]
 SPREADS = ["var", "std", "var_mean", "std_mean"]
 SELECTIONS = ["amax", "amin", "max", "min", "argmax", "argmin", "aminmax", "any", "all"]
 REDUCTIONS = ["sum", "mean", "prod", "nansum", "logsumexp", "vector_norm", *SELECTIONS, *SPREADS]
+REDUCTIONS += ["count_nonzero"]
 OPS = SCANS + REDUCTIONS
-DIFFERENTIABLE = [op for op in OPS if op not in ("argmax", "argmin", "any", "all")]
+DIFFERENTIABLE = [op for op in OPS if op not in ("argmax", "argmin", "any", "all", "count_nonzero")]
 TAKE_DTYPE = ["cumsum", "cumprod", "sum", "mean", "prod"]
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -16,7 +17,16 @@ DTYPES = [torch.bool, *INTEGERS, *FLOATS]
 COMPLEXES = [torch.complex64, torch.complex128]
 
 
+def _count_nonzero(x, dim=None, out=None):
+    """torch's function has no `out=`, but its operator has."""
+    if out is None:
+        return torch.count_nonzero(x, dim)
+    return torch.ops.aten.count_nonzero.out(x, dim, out=out)
+
+
 def stock(op):
+    if op == "count_nonzero":
+        return _count_nonzero
     return getattr(torch.linalg if op == "vector_norm" else torch, op)
 
 
@@ -30,6 +40,11 @@ def accepts(op, dtype):
 
 def draw(op, shape, dtype):
     """Values for which a wrong, lost or repeated element shows in the result."""
+    if op == "count_nonzero":  # Each part of a complex number is zero half of the time.
+        x = draw("sum", shape, dtype) if dtype != torch.bool else torch.ones(shape, dtype=dtype)
+        parts = torch.view_as_real(x) if dtype.is_complex else x
+        parts.masked_fill_(torch.rand(parts.shape) < 0.5, 0)
+        return x
     if dtype.is_complex and op not in ("any", "all"):
         real, turn = (draw(op, shape, dtype.to_real()) for _ in range(2))
         return torch.polar(real, 3 * turn) if "prod" in op else torch.complex(real, turn)

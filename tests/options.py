@@ -13,6 +13,7 @@ from tests.reference import as_tuple
 
 ALL_SCANS = [*SCANS, "linear_recurrence"]
 UNSEEDED = ["mean", "var", "std", "var_mean", "std_mean", "vector_norm", "any", "all"]
+UNSEEDED += ["count_nonzero"]
 
 
 def takes(op, dtype):

@@ -158,6 +158,19 @@ def test_special_values_anywhere(backend, op, special):
     check(backend, op, x.t().contiguous(), 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_count_takes_in_subnormals_and_nan_but_no_zero(backend, dtype):
+    tiny = torch.finfo(dtype).tiny
+    x = torch.tensor([0.0, -0.0, tiny / 4, -tiny / 8, torch.nan, torch.inf], dtype=dtype)
+    subnormals = 0 if backend.is_metal else 2  # Apple's GPUs read them as zero.
+    assert backend.run("count_nonzero", x) == subnormals + 2
+    assert backend.run("count_nonzero", x, ignore_nan=True) == subnormals + 1
+
+
+def test_a_count_is_exact_past_the_digits_of_a_float():
+    assert lanefold.count_nonzero(torch.ones(1).expand(2**24 + 1)) == 2**24 + 1
+
+
 def test_sixty_four_dims(backend):
     x = torch.randn([2, 1, 1, 1, 1, 1, 1, 1] * 8).permute(*range(63, -1, -1))
     expected = x.double().sum([7, 23, 63]).float()

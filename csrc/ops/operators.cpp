@@ -87,6 +87,8 @@ std::span<const Operator> operators() {
 
       {.name = "nansum", .fold = Fold::kNansum, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {"nansum", "nansum.out"}, .of_nothing = 0, .takes_initial = true},
+      {.name = "count_nonzero", .fold = Fold::kTotal, .typing = kCounted, .arguments = kDims,
+       .swaps = {"count_nonzero.dim_IntList"}, .of_nothing = 0},
       {.name = "logsumexp", .fold = Fold::kLogsumexp, .typing = kFloated, .arguments = kDims,
        .swaps = {"logsumexp", "logsumexp.out"}, .of_nothing = -kInfinity,
        .takes_initial = true},

@@ -164,6 +164,19 @@ def nansum(
 
 
 @torch_arguments
+def count_nonzero(
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[Selection],
+) -> Tensor:
+    """How many elements are not zero, as int64. NaN is one of them, unless it is ignored."""
+    return one(OPERATORS["count_nonzero"], out, input, dim, keepdim, **options)
+
+
+@torch_arguments
 def vector_norm(
     x: Tensor,
     ord: SupportsFloat = 2,
