@@ -1,4 +1,7 @@
-"""From a function's arguments to an overload of ``torch.ops.lanefold``, and back to its results."""
+"""From a function's arguments to an overload of ``torch.ops.lanefold``, and back to its results.
+
+Arguments travel as a tuple and a dict, as each repacking would add a twentieth to a small call.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +13,6 @@ from lanefold._table import Operator
 
 
 def _dispatch(op: Any, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls an overload. Each repacking of its arguments would add a twentieth to a small call."""
     if kwargs.get("initial") is not None:
         kwargs["initial"] = as_tensor(kwargs["initial"])
     if hasattr(args[0], "device_mesh") or (len(args) > 1 and hasattr(args[1], "device_mesh")):
@@ -26,7 +28,7 @@ def _two(out: Any) -> Sequence[Tensor]:
     return tuple(out)
 
 
-def call(row: Operator, out: Any, /, *args: object, **kwargs: object) -> Any:
+def call(row: Operator, out: Any, args: tuple[object, ...], kwargs: Any) -> Any:
     """The results of an operator, which are written to `out` if that is given."""
     result_type = row.result_type
     if out is not None:
@@ -41,7 +43,7 @@ def call(row: Operator, out: Any, /, *args: object, **kwargs: object) -> Any:
 one: Callable[..., Tensor] = call
 
 
-def with_state(row: Operator, out: Any, /, *args: object, **kwargs: object) -> Any:
+def with_state(row: Operator, out: Any, args: tuple[object, ...], kwargs: Any) -> Any:
     """A scan's results and then its state. No overload has both that and `out`, so this copies."""
     kwargs["return_state"] = True
     if out is None:

@@ -27,7 +27,7 @@ def sum(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The sum. Integers and bools give int64 unless `dtype` says otherwise."""
-    return one(OPERATORS["sum"], out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["sum"], out, (input, dim, keepdim), {"dtype": dtype, **options})
 
 
 @torch_arguments
@@ -41,7 +41,7 @@ def mean(
     **options: Unpack[Selection],
 ) -> Tensor:
     """The mean, which is NaN over no elements."""
-    return one(OPERATORS["mean"], out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["mean"], out, (input, dim, keepdim), {"dtype": dtype, **options})
 
 
 @torch_arguments
@@ -55,7 +55,7 @@ def prod(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The product. Only the result, never a partial product, can overflow or underflow."""
-    return one(OPERATORS["prod"], out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["prod"], out, (input, dim, keepdim), {"dtype": dtype, **options})
 
 
 @torch_arguments
@@ -68,7 +68,7 @@ def amax(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The maximum. NaN wins."""
-    return one(OPERATORS["amax"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["amax"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -81,7 +81,7 @@ def amin(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The minimum. NaN wins."""
-    return one(OPERATORS["amin"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["amin"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -94,7 +94,7 @@ def argmax(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The first position of the maximum, or of NaN."""
-    return one(OPERATORS["argmax"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["argmax"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -107,7 +107,7 @@ def argmin(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The first position of the minimum, or of NaN."""
-    return one(OPERATORS["argmin"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["argmin"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -120,7 +120,7 @@ def logsumexp(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """log(sum(exp(input))), in one pass and with no temporary."""
-    return one(OPERATORS["logsumexp"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["logsumexp"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -133,7 +133,7 @@ def any(
     **options: Unpack[Selection],
 ) -> Tensor:
     """Whether any element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(OPERATORS["any"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["any"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -146,7 +146,7 @@ def all(
     **options: Unpack[Selection],
 ) -> Tensor:
     """Whether every element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(OPERATORS["all"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["all"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -160,7 +160,7 @@ def nansum(
     **options: Unpack[SeededSelection],
 ) -> Tensor:
     """The sum, with NaN counted as zero."""
-    return one(OPERATORS["nansum"], out, input, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["nansum"], out, (input, dim, keepdim), {"dtype": dtype, **options})
 
 
 @torch_arguments
@@ -173,7 +173,7 @@ def count_nonzero(
     **options: Unpack[Selection],
 ) -> Tensor:
     """How many elements are not zero, as int64. NaN is one of them, unless it is ignored."""
-    return one(OPERATORS["count_nonzero"], out, input, dim, keepdim, **options)
+    return one(OPERATORS["count_nonzero"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -188,7 +188,7 @@ def vector_norm(
     **options: Unpack[Selection],
 ) -> Tensor:
     """`torch.linalg.vector_norm`: sum(abs(x) ** ord) ** (1 / ord), and its limits."""
-    return one(OPERATORS["vector_norm"], out, x, ord, dim, keepdim, dtype=dtype, **options)
+    return one(OPERATORS["vector_norm"], out, (x, ord, dim, keepdim), {"dtype": dtype, **options})
 
 
 @torch_arguments
@@ -201,18 +201,19 @@ def aminmax(
     **options: Unpack[SeededSelection],
 ) -> MinMax:
     """The minimum and the maximum, from one pass. NaN wins."""
-    extremes: MinMax = call(OPERATORS["aminmax"], out, input, dim=dim, keepdim=keepdim, **options)
+    keywords = {"dim": dim, "keepdim": keepdim, **options}
+    extremes: MinMax = call(OPERATORS["aminmax"], out, (input,), keywords)
     return extremes
 
 
 def _extreme(
-    name: str, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, **options: object
+    name: str, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, options: object
 ) -> Any:
     if dim is not None:
-        return call(OPERATORS[name + ".dim"], out, input, dim, keepdim, **options)
+        return call(OPERATORS[name + ".dim"], out, (input, dim, keepdim), options)
     if keepdim:
         raise TypeError("keepdim needs a dim")
-    return one(OPERATORS[name], out, input, **options)
+    return one(OPERATORS[name], out, (input,), options)
 
 
 @overload
@@ -238,7 +239,7 @@ def max(
     **options: Unpack[SeededSelection],
 ) -> Any:
     """The maximum and, given a `dim`, its first position. NaN wins."""
-    return _extreme("max", input, dim, keepdim, out, **options)
+    return _extreme("max", input, dim, keepdim, out, options)
 
 
 @overload
@@ -264,12 +265,12 @@ def min(
     **options: Unpack[SeededSelection],
 ) -> Any:
     """The minimum and, given a `dim`, its first position. NaN wins."""
-    return _extreme("min", input, dim, keepdim, out, **options)
+    return _extreme("min", input, dim, keepdim, out, options)
 
 
-def _spread(dim: Dims | None, unbiased: bool | None, keepdim: bool) -> tuple[object, ...]:
-    """The arguments after the input. torch reads ``var(x, False)`` as ``unbiased=False``."""
-    return (None, dim, keepdim) if isinstance(dim, bool) else (dim, unbiased, keepdim)
+def _spread(input: Tensor, dim: Dims | None, unbiased: bool | None, keepdim: bool) -> Any:
+    """The positional arguments. torch reads ``var(x, False)`` as ``unbiased=False``."""
+    return (input, None, dim, keepdim) if isinstance(dim, bool) else (input, dim, unbiased, keepdim)
 
 
 @torch_arguments
@@ -284,8 +285,8 @@ def var(
     **options: Unpack[Selection],
 ) -> Tensor:
     """The variance, over the count less `correction` (1 unless given)."""
-    rest = _spread(dim, unbiased, keepdim)
-    return one(OPERATORS["var"], out, input, *rest, correction=correction, **options)
+    args = _spread(input, dim, unbiased, keepdim)
+    return one(OPERATORS["var"], out, args, {"correction": correction, **options})
 
 
 @torch_arguments
@@ -300,8 +301,8 @@ def std(
     **options: Unpack[Selection],
 ) -> Tensor:
     """The square root of `var`, which is finite even where the variance overflows."""
-    rest = _spread(dim, unbiased, keepdim)
-    return one(OPERATORS["std"], out, input, *rest, correction=correction, **options)
+    args = _spread(input, dim, unbiased, keepdim)
+    return one(OPERATORS["std"], out, args, {"correction": correction, **options})
 
 
 @torch_arguments
@@ -315,8 +316,8 @@ def var_mean(
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`var` and the mean, from one pass."""
-    rest = _spread(dim, unbiased, keepdim)
-    var, mean = call(OPERATORS["var_mean"], None, input, *rest, correction=correction, **options)
+    args = _spread(input, dim, unbiased, keepdim)
+    var, mean = call(OPERATORS["var_mean"], None, args, {"correction": correction, **options})
     return var, mean
 
 
@@ -331,6 +332,6 @@ def std_mean(
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
     """`std` and the mean, from one pass."""
-    rest = _spread(dim, unbiased, keepdim)
-    std, mean = call(OPERATORS["std_mean"], None, input, *rest, correction=correction, **options)
+    args = _spread(input, dim, unbiased, keepdim)
+    std, mean = call(OPERATORS["std_mean"], None, args, {"correction": correction, **options})
     return std, mean

@@ -50,7 +50,7 @@ def cumsum(
 ) -> Any:
     """Running sums along `dim`. Over non-negative values they never step down."""
     run = with_state if return_state else call
-    return run(OPERATORS["cumsum"], out, input, dim, dtype=dtype, **options)
+    return run(OPERATORS["cumsum"], out, (input, dim), {"dtype": dtype, **options})
 
 
 @overload
@@ -85,7 +85,7 @@ def cumprod(
 ) -> Any:
     """Running products along `dim`."""
     run = with_state if return_state else call
-    return run(OPERATORS["cumprod"], out, input, dim, dtype=dtype, **options)
+    return run(OPERATORS["cumprod"], out, (input, dim), {"dtype": dtype, **options})
 
 
 @overload
@@ -117,7 +117,7 @@ def logcumsumexp(
 ) -> Any:
     """Running log(sum(exp(input))) along `dim`, which does not overflow."""
     run = with_state if return_state else call
-    return run(OPERATORS["logcumsumexp"], out, input, dim, **options)
+    return run(OPERATORS["logcumsumexp"], out, (input, dim), options)
 
 
 @overload
@@ -152,7 +152,7 @@ def linear_recurrence(
 ) -> Any:
     """h[t] = a[t] * h[t - 1] + b[t] along `dim`, from `initial` or zero. `a` broadcasts to `b`."""
     run = with_state if return_state else call
-    return run(OPERATORS["linear_recurrence"], out, as_tensor(a), b, dim, **options)
+    return run(OPERATORS["linear_recurrence"], out, (as_tensor(a), b, dim), options)
 
 
 @overload
@@ -208,8 +208,8 @@ def cummax(
     """Running maxima along `dim`, each with the last position that holds it. NaN wins."""
     run = with_state if return_state else call
     if indices:
-        return run(OPERATORS["cummax"], out, input, dim, **options)
-    return run(OPERATORS["cummax.values"], out, input, dim, indices=False, **options)
+        return run(OPERATORS["cummax"], out, (input, dim), options)
+    return run(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
 
 
 @overload
@@ -265,5 +265,5 @@ def cummin(
     """Running minima along `dim`, each with the last position that holds it. NaN wins."""
     run = with_state if return_state else call
     if indices:
-        return run(OPERATORS["cummin"], out, input, dim, **options)
-    return run(OPERATORS["cummin.values"], out, input, dim, indices=False, **options)
+        return run(OPERATORS["cummin"], out, (input, dim), options)
+    return run(OPERATORS["cummin.values"], out, (input, dim), {"indices": False, **options})
