@@ -1,5 +1,7 @@
 #include "ops/operators.h"
 
+#include "plan/problem.h"
+
 namespace lanefold::ops {
 namespace {
 
@@ -29,6 +31,11 @@ constexpr const char* kTypedSpread =
 
 }  // namespace
 
+bool Operator::returns_positions() const {
+  return returns != Returns::kFirst &&
+         (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
+}
+
 std::span<const Operator> operators() {
   using enum Typing;
   // clang-format off
@@ -39,10 +46,10 @@ std::span<const Operator> operators() {
        .swaps = {"cumprod", "cumprod.out", "cumprod_"}, .of_nothing = 1, .takes_complex = true},
       {.name = "cummax", .fold = Fold::kCummax, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummax", "cummax.out"}, .returns = Returns::kBoth,
-       .of_nothing = -kInfinity},
+       .of_nothing = -kInfinity, .result_names = {"values", "indices"}},
       {.name = "cummin", .fold = Fold::kCummin, .typing = kInputs, .arguments = kScan,
        .swaps = {"cummin", "cummin.out"}, .returns = Returns::kBoth,
-       .of_nothing = kInfinity},
+       .of_nothing = kInfinity, .result_names = {"values", "indices"}},
       {.name = "logcumsumexp", .fold = Fold::kLogcumsumexp, .typing = kFloating, .arguments = kScan,
        .swaps = {"logcumsumexp", "logcumsumexp.out"}, .of_nothing = -kInfinity},
       {.name = "cummax", .fold = Fold::kRunningMax, .typing = kInputs, .arguments = kValuesScan,
@@ -56,17 +63,17 @@ std::span<const Operator> operators() {
        .arguments = kGatedScan, .swaps = {}, .of_nothing = 0, .takes_complex = true},
       // From the gradient of a recurrence's result to that of b and, given the result, that of a.
       {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kGatedScan,
-       .swaps = {}, .of_nothing = 0, .takes_complex = true},
+       .swaps = {}, .of_nothing = 0, .takes_complex = true, .differentiable = false},
       {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kWeightedScan,
        .swaps = {}, .overload = "weighted", .returns = Returns::kBoth, .of_nothing = 0,
-       .takes_complex = true},
+       .takes_complex = true, .differentiable = false},
       // The same two with exponents apart. See monoids/unbounded.h.
       {.name = "_unbounded_recurrence", .fold = Fold::kUnboundedRecurrence, .typing = kGated,
        .arguments = kScaledScan, .swaps = {}, .returns = Returns::kBoth, .of_nothing = 0,
        .takes_complex = true},
       {.name = "_unbounded_adjoint", .fold = Fold::kUnboundedAdjoint, .typing = kGated,
        .arguments = kScaledScan, .swaps = {}, .returns = Returns::kBoth, .of_nothing = 0,
-       .takes_complex = true},
+       .takes_complex = true, .differentiable = false},
 
       {.name = "sum", .fold = Fold::kTotal, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0, .takes_complex = true,
@@ -80,6 +87,8 @@ std::span<const Operator> operators() {
 
       {.name = "nansum", .fold = Fold::kNansum, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {"nansum", "nansum.out"}, .of_nothing = 0, .takes_initial = true},
+      {.name = "count_nonzero", .fold = Fold::kTotal, .typing = kCounted, .arguments = kDims,
+       .swaps = {"count_nonzero.dim_IntList"}, .of_nothing = 0},
       {.name = "logsumexp", .fold = Fold::kLogsumexp, .typing = kFloated, .arguments = kDims,
        .swaps = {"logsumexp", "logsumexp.out"}, .of_nothing = -kInfinity,
        .takes_initial = true},
@@ -96,7 +105,8 @@ std::span<const Operator> operators() {
        .of_nothing = 1, .takes_complex = true},
       {.name = "aminmax", .fold = Fold::kMinMax, .typing = kInputs, .arguments = kNamedDims,
        .swaps = {"aminmax", "aminmax.out"}, .returns = Returns::kBoth,
-       .of_nothing = kInfinity, .second_of_nothing = -kInfinity, .takes_initial = true},
+       .of_nothing = kInfinity, .second_of_nothing = -kInfinity, .takes_initial = true,
+       .result_names = {"min", "max"}},
       {.name = "amax", .fold = Fold::kMax, .typing = kInputs, .arguments = kDims,
        .swaps = {"amax", "amax.out"},
        .of_nothing = -kInfinity, .takes_initial = true},
@@ -105,16 +115,16 @@ std::span<const Operator> operators() {
        .of_nothing = kInfinity, .takes_initial = true},
       {.name = "max", .fold = Fold::kMax, .typing = kInputs, .arguments = kPlain,
        .swaps = {"max", "max.unary_out"},
-       .of_nothing = -kInfinity, .takes_initial = true},
+       .of_nothing = -kInfinity, .takes_initial = true, .over_dims = "amax"},
       {.name = "min", .fold = Fold::kMin, .typing = kInputs, .arguments = kPlain,
        .swaps = {"min", "min.unary_out"},
-       .of_nothing = kInfinity, .takes_initial = true},
+       .of_nothing = kInfinity, .takes_initial = true, .over_dims = "amin"},
       {.name = "max", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kGivenDims,
        .swaps = {"max.dim", "max.dim_max"}, .overload = "dim", .returns = Returns::kBoth,
-       .of_nothing = -kInfinity, .takes_initial = true},
+       .of_nothing = -kInfinity, .takes_initial = true, .result_names = {"values", "indices"}},
       {.name = "min", .fold = Fold::kArgmin, .typing = kInputs, .arguments = kGivenDims,
        .swaps = {"min.dim", "min.dim_min"}, .overload = "dim", .returns = Returns::kBoth,
-       .of_nothing = kInfinity, .takes_initial = true},
+       .of_nothing = kInfinity, .takes_initial = true, .result_names = {"values", "indices"}},
       {.name = "argmax", .fold = Fold::kArgmax, .typing = kInputs, .arguments = kDims,
        .swaps = {"argmax", "argmax.out"}, .returns = Returns::kSecond,
        .of_nothing = -kInfinity, .takes_initial = true},
@@ -138,7 +148,7 @@ std::span<const Operator> operators() {
       // The states that shards exchange. The first has no derivative.
       {.name = "_split_prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {}, .returns = Returns::kBoth, .variant = true, .of_nothing = 1,
-       .second_of_nothing = 0, .takes_complex = true},
+       .second_of_nothing = 0, .takes_complex = true, .differentiable = false},
       {.name = "_std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kTypedSpread,
        .swaps = {}, .returns = Returns::kBoth, .divisor = Divisor::kFreedom, .variant = true,
        .of_nothing = kNan},

@@ -22,6 +22,7 @@ enum class Typing : u8 {
   kNormed,    // `dtype=`, which must not be narrower, else the input's; it must be floating
   kGated,     // the input's, which must be floating, promoted with the gain's
   kTruth,     // bool, stored as uint8 if the input or `out=` is
+  kCounted,   // bool, with the result as int64
   kOwn,       // the fields of a user's monoid
 };
 
@@ -46,8 +47,22 @@ struct Operator {
   std::optional<double> second_of_nothing{};  // if it differs, and is no position
   bool takes_complex = false;
   bool takes_initial = false;  // every scan does
+  // The names of two results, as fields of a named tuple and as the arguments for `out=`.
+  std::vector<const char*> result_names{};
+  // If the schema has no `dim`, the operator that gives the same results over chosen dims.
+  const char* over_dims = nullptr;
+  bool differentiable = true;  // if false, a backward pass through it raises
 
+  bool is_public() const { return name[0] != '_'; }
   bool is_scan() const { return plan::job_of(fold) == plan::Job::kScan; }
+  // Whether the last result, the state aside, holds positions.
+  bool returns_positions() const;
+  // Whether its results are integers or truth values for any input, and so have no derivative.
+  bool is_discrete() const {
+    return returns == Returns::kSecond || typing == Typing::kTruth || typing == Typing::kCounted;
+  }
+  // Whether the dtype of `out=` counts as `dtype=` where that is not given.
+  bool out_sets_dtype() const { return typing == Typing::kPromoted || typing == Typing::kAveraged; }
 };
 
 std::span<const Operator> operators();

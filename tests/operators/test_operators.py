@@ -6,6 +6,7 @@ import lanefold
 import numpy as np
 import pytest
 import torch
+from lanefold._table import PUBLIC
 
 from tests.support.inputs import (
     COMPLEXES,
@@ -130,6 +131,12 @@ def test_no_degrees_of_freedom_warns(backend):
     assert_equal(result, torch.tensor([torch.nan, torch.inf]))
 
 
+def test_the_suite_has_every_operator_of_the_table_that_torch_has():
+    rows = {name: row for name, row in PUBLIC.items() if row.stock is not None}
+    assert sorted(OPS) == sorted(rows)
+    assert {*SCANS} == {name for name, row in rows.items() if row.is_scan}
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_scalars_and_empty_batches(backend, op):
     check(backend, op, torch.tensor(2.5), -1)
@@ -149,6 +156,19 @@ def test_special_values_anywhere(backend, op, special):
     x[8] = special
     check(backend, op, x, 1)
     check(backend, op, x.t().contiguous(), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_count_takes_in_subnormals_and_nan_but_no_zero(backend, dtype):
+    tiny = torch.finfo(dtype).tiny
+    x = torch.tensor([0.0, -0.0, tiny / 4, -tiny / 8, torch.nan, torch.inf], dtype=dtype)
+    subnormals = 0 if backend.is_metal else 2  # Apple's GPUs read them as zero.
+    assert backend.run("count_nonzero", x) == subnormals + 2
+    assert backend.run("count_nonzero", x, ignore_nan=True) == subnormals + 1
+
+
+def test_a_count_is_exact_past_the_digits_of_a_float():
+    assert lanefold.count_nonzero(torch.ones(1).expand(2**24 + 1)) == 2**24 + 1
 
 
 def test_sixty_four_dims(backend):
