@@ -40,6 +40,21 @@ def compare(found, expected, variables, **tolerance):
     assert_same(found, expected, **tolerance or {"rtol": 1e-9, "atol": 1e-9})
 
 
+def compare_transforms(ours, serial, *variables):
+    """Tangents, and a batch of the first variable alone, of the last alone, and of all."""
+    xs, tolerance = tuple(x.detach() for x in variables), {"rtol": 1e-9, "atol": 1e-9}
+    steps = tuple(map(torch.randn_like, xs))
+    assert_same(*(torch.func.jvp(f, xs, steps)[1] for f in (ours, serial)), **tolerance)
+    for batched in (xs[:1], xs[-1:], xs):
+        dims = tuple(-1 if any(x is y for y in batched) else None for x in xs)
+        halved = [x / 2 if dim else x for x, dim in zip(xs, dims, strict=True)]
+        batch = [
+            torch.stack(x, -1) if dim else x[0] for *x, dim in zip(xs, halved, dims, strict=True)
+        ]
+        expected = [*map(torch.stack, zip(serial(*xs), serial(*halved), strict=True))]
+        assert_same([*torch.vmap(ours, dims)(*batch)], expected, **tolerance)
+
+
 @in_float64
 @pytest.mark.parametrize("name", MONOIDS)
 @pytest.mark.parametrize(
@@ -67,16 +82,26 @@ def test_scan(backend, name, names):
         "offsets": OFFSETS.to(backend.device),
     }
     options = {key: given[key] for key in names if key in given}
-    before, after, last = loop(monoid, xs, 1, **options)
-    if "include_initial" in names:
-        after = [torch.cat([a, b[:, -1:]], 1) for b, a in zip(before, after, strict=True)]
-    options |= {key: True for key in names if key not in given}
-    results, state = lanefold.scan(
-        monoid.combine, xs, 1, identity=monoid.identity, return_state=True, **options
-    )
-    compare(
-        [*results, *state], [*(before if "exclusive" in names else after), *last], [*xs, *initial]
-    )
+    switches = {key: True for key in names if key not in given}
+
+    def split(variables):
+        seeds = {"initial": variables[len(xs) :]} if "initial" in names else {}
+        return variables[: len(xs)], options | seeds
+
+    def serial(*variables):
+        fields, options = split(variables)
+        before, after, last = loop(monoid, fields, 1, **options)
+        if "include_initial" in names:
+            after = [torch.cat([a, b[:, -1:]], 1) for b, a in zip(before, after, strict=True)]
+        return [*(before if "exclusive" in names else after), *last]
+
+    def ours(*variables):
+        fields, options = split(variables)
+        options |= switches | {"identity": monoid.identity, "return_state": True}
+        return [x for part in lanefold.scan(monoid.combine, fields, 1, **options) for x in part]
+
+    compare(ours(*xs, *initial), serial(*xs, *initial), [*xs, *initial])
+    compare_transforms(ours, serial, *xs, *initial if "initial" in names else ())
 
 
 def test_every_back_end(backend):
@@ -98,25 +123,18 @@ def test_reduce_with_a_map_and_a_mask(backend, name):
     def flat(x):
         return x.movedim(1, 0).flatten(1)
 
-    for seed in (None, initial):
-        found = lanefold.reduce(
-            monoid.combine,
-            (x, y),
-            (0, 2),
-            identity=monoid.identity,
-            map=fields,
-            where=where,
-            keepdim=True,
-            initial=seed,
-        )
-        expected = loop(
-            monoid,
-            [*map(flat, fields(x, y))],
-            1,
-            where=flat(where),
-            initial=seed and [s[:, 0] for s in seed],
-        )
-        compare([f.flatten() for f in found], expected[2], [x, y, *initial])
+    def ours(x, y, *seed):
+        options = {"map": fields, "where": where, "keepdim": True, "initial": seed or None}
+        found = lanefold.reduce(monoid.combine, (x, y), (0, 2), identity=monoid.identity, **options)
+        return [f.flatten() for f in found]
+
+    def serial(x, y, *seed):
+        options = {"where": flat(where), "initial": [s[:, 0] for s in seed] or None}
+        return [*loop(monoid, [*map(flat, fields(x, y))], 1, **options)[2]]
+
+    for seed in ((), initial):
+        compare(ours(x, y, *seed), serial(x, y, *seed), [x, y, *initial])
+    compare_transforms(ours, serial, x, y, *initial)
 
 
 @in_float64
@@ -140,11 +158,15 @@ def test_map_reduce(backend, op):
     """The log of a masked element is NaN, and must not reach the gradient."""
     x, y, initial = leaves([torch.randn(4, 9), torch.rand(9), torch.randn(4, 5)], backend)
     options = {"dim": 1, "where": x > 0, "offsets": OFFSETS.to(backend.device)}
-    options |= {} if op == "mean" else {"initial": initial}
-    found = lanefold.map_reduce(lambda x, y: x.log() * y, op, x, y, **options)
-    expected = getattr(lanefold, op)(x.abs().log() * y, **options)
-    found, expected = (r[0] if op == "max" else r for r in (found, expected))
-    compare([found], [expected], [x, y, initial])
+
+    def call(reduction, x, y, initial):
+        result = reduction(x, y, **options, **{} if op == "mean" else {"initial": initial})
+        return [result[0] if op == "max" else result]
+
+    ours = partial(call, partial(lanefold.map_reduce, lambda x, y: x.log() * y, op))
+    stored = partial(call, lambda x, y, **rest: getattr(lanefold, op)(x.abs().log() * y, **rest))
+    compare(ours(x, y, initial), stored(x, y, initial), [x, y, initial])
+    compare_transforms(ours, stored, x, y, initial)
 
 
 @on_hardware
@@ -242,11 +264,86 @@ def test_an_exported_program_is_saved_and_loaded(backend, strict):
     assert_same(reloaded(program.run_decompositions())(*xs), Model()(*xs))
 
 
+def forward_over_backward(f, x):
+    """With no graph of the gradient, which only its tangent differentiates."""
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.clone().requires_grad_(), x.cos())
+        return forward_ad.unpack_dual(torch.autograd.grad(f(dual).sum(), dual)[0]).tangent
+
+
+jacfwd, jacrev = torch.func.jacfwd, torch.func.jacrev
+NESTINGS = {
+    "jacfwd": lambda f, x: jacfwd(f)(x),
+    "jacrev": lambda f, x: jacrev(f)(x),
+    "hessian": lambda f, x: torch.func.hessian(f)(x),
+    "jacfwd of jacfwd": lambda f, x: jacfwd(jacfwd(f))(x),
+    "jacrev of jacfwd": lambda f, x: jacrev(jacfwd(f))(x),
+    "vmap of jacrev": lambda f, x: torch.vmap(jacrev(f))(torch.stack([x, x / 2])),
+    "forward_ad over backward": forward_over_backward,
+}
+
+
+@in_float64
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_transforms_nest(backend, nesting):
+    def ours(x):
+        h = lanefold.scan(SOFTMAX.combine, x.unbind(), 0, identity=SOFTMAX.identity)[1]
+        return lanefold.map_reduce(torch.mul, "logsumexp", h[None], x[0, 0], dim=1)
+
+    def serial(x):
+        return (loop(SOFTMAX, x.unbind(), 0)[1][1][None] * x[0, 0]).logsumexp(1)
+
+    x = torch.randn(2, 5, dtype=torch.float64, device=backend.device)
+    assert_same(*(NESTINGS[nesting](f, x) for f in (ours, serial)), rtol=1e-9, atol=1e-9)
+
+
 @on_hardware
-def test_forward_mode_is_refused(backend):
-    a, b = (x.detach() for x in leaves(RECURRENCE.draw((2, 9)), backend))
-    with pytest.raises(NotImplementedError, match="forward AD"):
-        torch.func.jvp(lambda a: model(a, b, 3.0), (a,), (b,))
+def test_a_batch_of_options(backend):
+    x, reset = backend.put(torch.arange(1.0, 7).view(2, 3)), backend.put(torch.rand(4, 3) < 0.5)
+    offsets = backend.put(torch.tensor([[0, 1, 3], [0, 3, 3]]))
+    for call, batch in (
+        (lambda f, reset: f(x, reset=reset), reset),
+        (lambda f, reset: f(x, 1, reset=reset, reverse=True), reset),
+        (lambda f, offsets: f(x, 1, offsets=offsets), offsets),
+        (lambda f, scalar: f(scalar, initial=scalar, return_state=True)[1].float(), x[0]),
+    ):
+        found = torch.vmap(partial(call, partial(lanefold.scan, torch.add, identity=0)))(batch)
+        assert_same(found, torch.stack([call(lanefold.cumsum, entry) for entry in batch]))
+
+
+def test_a_batch_hides_no_bad_argument():
+    x, add = torch.ones(2, 3), partial(lanefold.scan, torch.add, identity=0)
+    for error, cause, options in (
+        (IndexError, "out of range", {"dim": -2}),
+        (RuntimeError, "does not broadcast", {"dim": 0, "initial": x[:, 0]}),
+        (RuntimeError, "does not broadcast", {"dim": 0, "reset": x > 0}),
+        (ValueError, "include_initial needs a dim", {"include_initial": True}),
+    ):
+        with pytest.raises(error, match=cause):
+            torch.vmap(partial(add, **options))(x)
+
+
+# A map as a decomposed export held it, before its dtypes were arguments of the operator.
+SAVED_SOURCE = """struct UserProgram {
+  using Inputs = Types<float>;
+  using Numbers = Types<>;
+  using Fields = Types<float>;
+  LF_CONST int kResults = 0;
+  LF_CONST bool kCommutes = false;
+  LF_CONST bool kWide = false;
+  template <class L>
+  static LF_FN Values<L, Fields> map(Values<L, Inputs> x, Values<L, Numbers> n) {
+    const auto v0 = Math<L, float>::mul(at<0>(x), at<0>(x));
+    return tuple_of(v0);
+  }
+};
+"""
+
+
+def test_programs_of_earlier_exports_still_run():
+    x, run = torch.tensor([1.0, 2, 3]), torch.ops.lanefold._run
+    for overload, none in ((run.default, []), (run.text, "[]")):
+        assert overload("sum", SAVED_SOURCE, [x], none, None, False, [], None, None, none) == [14]
 
 
 def square(a):
@@ -345,8 +442,10 @@ def test_no_tangent_of_an_argument_is_dropped():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(one, one)
         for options in ({"xs": x * dual}, {"xs": x, "initial": dual}):
-            for out in (None, torch.empty(3)):
-                with pytest.raises(NotImplementedError, match="forward AD"):
-                    lanefold.scan(torch.add, identity=0, out=out, **options)
+            found = lanefold.scan(torch.add, identity=0, **options)
+            expected = [1, 1, 1] if "initial" in options else [1, 2, 3]
+            assert forward_ad.unpack_dual(found).tangent.tolist() == expected
+            with pytest.raises(NotImplementedError, match="forward AD"):
+                lanefold.scan(torch.add, identity=0, out=torch.empty(3), **options)
         with pytest.raises(TypeError, match="Python numbers"):
             lanefold.scan(torch.add, x, identity=dual)

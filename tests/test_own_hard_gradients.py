@@ -109,6 +109,17 @@ def test_a_batch_of_gradients(backend):
 
 
 @on_hardware
+def test_a_tangent_of_zero_passes_on_no_nan(backend):
+    x = backend.put(torch.tensor([2, 3, INF]))
+    jacobian = torch.func.jacfwd(lambda x: lanefold.scan(torch.mul, x, identity=1))(x)
+    assert jacobian.tolist() == [[1, 0, 0], [3, 2, 0], [INF, INF, 6]]
+    x = backend.put(torch.tensor([-1.0, 4]))
+    for op in ("sum", "amax"):
+        _, tangent = torch.func.jvp(lambda x, op=op: lanefold.map_reduce(roots, op, x), (x,), (x,))
+        assert tangent == 5
+
+
+@on_hardware
 def test_a_share_too_small_for_float16_still_counts(backend):
     x, scale = (
         torch.ones(3000, dtype=torch.float16, device=backend.device),

@@ -1,4 +1,4 @@
-// torch.ops.lanefold._run: a fold with a user's program. Python traces that, and differentiates it.
+// `_run_program`: a fold with a user's program, which Python has traced and will differentiate.
 #include <ATen/ExpandUtils.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
@@ -12,8 +12,10 @@ namespace {
 
 using at::Tensor;
 
+// From `source` to `wide`, the arguments are the members of a `plan::Program`.
 constexpr const char* kRunArguments =
-    "(str op, str program, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
+    "(str op, str source, str[] input_types, str[] number_types, str[] field_types, bool commutes, "
+    "bool wide, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
     "Tensor[] initial, Tensor? flags, Tensor? offsets, Scalar[] identity, *, "
     "bool reverse=False, bool exclusive=False, bool include_initial=False, "
     "bool return_state=False, bool ignore_nan=False, ScalarType? dtype=None, float correction=1, "
@@ -36,10 +38,27 @@ const Operator& find_operator(const std::string& name) {
   return table.at(name);
 }
 
+std::vector<plan::Dtype> dtypes_named(const c10::IValue& names) {
+#define LF_NAMED(name, type) {#type, plan::Dtype::k##name},
+  const std::map<std::string, plan::Dtype> dtypes{LF_DTYPES(LF_NAMED)};
+#undef LF_NAMED
+  std::vector<plan::Dtype> found;
+  for (const c10::IValue& name : names.toListRef()) found.push_back(dtypes.at(name.toStringRef()));
+  return found;
+}
+
 // The lock keeps a fork from catching another thread inside the table of programs.
-const plan::Program& find_program(const std::string& source) {
+const plan::Program& find_program(const c10::IValue* members, int results) {
   const std::scoped_lock lock(jit::table_mutex());
-  return plan::Program::of(source);
+  return plan::Program::of(members[0].toStringRef(), [&]() -> plan::Program {
+    return {members[0].toStringRef(),
+            dtypes_named(members[1]),
+            dtypes_named(members[2]),
+            dtypes_named(members[3]),
+            results,
+            members[4].toBool(),
+            members[5].toBool()};
+  });
 }
 
 // A tensor with the shape that the inputs broadcast to, and one element that nothing reads.
@@ -72,10 +91,10 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   };
 
   const Operator& op = find_operator((next++)->toStringRef());
-  const plan::Program& program = find_program((next++)->toStringRef());
+  const c10::IValue* const members = std::exchange(next, next + 6);
   const std::vector<Tensor> inputs = (next++)->toTensorVector();
   const auto numbers = scalars();
-  const Tensor mapped = stand_in(op, program, inputs);
+  Tensor mapped;
   Request request{mapped};
   if (const c10::IValue& dims = *next++; !dims.isNone()) {
     request.dims = dims.toDimVector();
@@ -98,6 +117,8 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const std::vector<Tensor> outs = has_outs ? next->toTensorVector() : std::vector<Tensor>();
   for (const Tensor& out : outs) request.outs.push_back(&out);
 
+  const plan::Program& program = find_program(members, static_cast<int>(identities.size()));
+  mapped = stand_in(op, program, inputs);
   const bool own = op.typing == Typing::kOwn;
   TORCH_CHECK(numbers.size() == program.numbers.size() &&
                   std::cmp_equal(identities.size(), program.results) &&
@@ -111,18 +132,17 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 
   const Tensors results = execute(Call(op, request));
   torch::jit::drop(*stack, count);
-  // `_run.out` returns only the states.
+  // The overload `out` returns only the states.
   stack->emplace_back(at::TensorList(results).slice(outs.size()).vec());
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lanefold, library) {
-  library.def(torch::schema((std::string("_run") + kRunArguments + ") -> Tensor[]").c_str()),
-              {at::Tag::pt2_compliant_tag});
-  library.def(
-      (std::string("_run.out") + kRunArguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
-  for (const char* name : {"_run", "_run.out"}) {
+  const std::string arguments = kRunArguments;
+  library.def(("_run_program" + arguments + ") -> Tensor[]").c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(("_run_program.out" + arguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
+  for (const char* name : {"_run_program", "_run_program.out"}) {
     for (const Backend& backend : kBackends) {
       library.impl(name,
                    torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunction<run>()));

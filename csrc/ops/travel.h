@@ -16,30 +16,79 @@ namespace lanefold::ops {
 using at::Tensor;
 using plan::Fold;
 
-// How a call travels. With `dim=None`, all its tensors are flattened.
-class Travel {
+// A scan's dim, direction and resets. The gradient of a scan is a scan from the other end, called
+// its adjoint. Users' scans get theirs from here too; see own_derivatives.cpp.
+class Route {
+ public:
+  Route(int64_t dim, bool reverse, Tensor reset)
+      : dim_(dim), reverse_(reverse), reset_(std::move(reset)) {}
+
+  // With `include_initial`, the last result is the state. This returns the rest, then the state.
+  std::tuple<Tensor, Tensor> split_off_state(const Tensor& g) const {
+    return {reverse_ ? g.slice(dim_, 1) : g.slice(dim_, 0, -1), g.select(dim_, reverse_ ? 0 : -1)};
+  }
+
+  // The adjoint's segments begin one place past where the scan's do.
+  Tensor adjoint_reset(const Tensor& like) const {
+    return reset_.defined() ? following(full(reset_, like)) : Tensor();
+  }
+
+  // A reset at the first position discards the initial value.
+  Tensor unless_reset(const Tensor& of_initial, const Tensor& like) const {
+    if (!reset_.defined()) return of_initial;
+    return at::where(opening(full(reset_, like)).any(dim_), 0, of_initial);
+  }
+
+ protected:
+  // The mask with as many dims as `like`, and as long as `like` along the scan.
+  Tensor full(Tensor mask, const Tensor& like) const {
+    while (mask.dim() < like.dim()) mask = mask.unsqueeze(0);
+    c10::SymDimVector shape(mask.sym_sizes());
+    shape[dim_] = like.sym_size(dim_);
+    return mask.expand_symint(shape);
+  }
+
+  // The first position in the direction of travel, as a slice, which is empty if the dim is.
+  Tensor opening(const Tensor& x) const {
+    return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
+  }
+
+  // What x has at the next position. The last position gets 0.
+  Tensor following(const Tensor& x) const {
+    const Tensor none = at::zeros_like(opening(x));
+    return reverse_ ? at::cat({none, x.slice(dim_, 0, -1)}, dim_)
+                    : at::cat({x.slice(dim_, 1), none}, dim_);
+  }
+
+  int64_t dim_;
+  bool reverse_;
+  Tensor reset_;
+};
+
+// The route of a built-in scan. With `dim=None`, all its tensors are flattened.
+class Travel : protected Route {
  protected:
   Travel(const Linearisation& call, const Point& point)
-      : call_(call),
+      : Route(call.dims[0], call.options.reverse, {}),
+        call_(call),
         point_(point),
         flattens_(call.all_dims || call.scalar),
-        dim_(flattens_ ? 0 : call.dims[0]),
-        reverse_(call.options.reverse),
         lags_(call.options.exclusive || call.options.include_initial),
-        has_state_(call.options.return_state || call.options.include_initial),
-        reset_(flat(point.flags)) {}
+        has_state_(call.options.return_state || call.options.include_initial) {
+    reset_ = flat(point.flags);
+  }
 
-  // The gradients of the results and of the state, which may be undefined.
+  // The gradient of each element's result, then that of the state, which may be undefined.
   std::pair<Tensor, Tensor> sort(at::TensorList gradients) const {
     const Tensor of_state = call_.options.return_state ? gradients.back() : Tensor();
     const Tensor& g = gradients[0];
     if (!g.defined()) return {flat(of_state.new_zeros_symint(call_.sizes)), of_state};
     if (!call_.options.include_initial) return {flat(g), of_state};
-    return {reverse_ ? g.slice(dim_, 1) : g.slice(dim_, 0, -1),
-            plus(of_state, g.select(dim_, reverse_ ? 0 : -1))};
+    const auto [of_rest, of_last] = split_off_state(g);
+    return {of_rest, plus(of_state, of_last)};
   }
 
-  // The opposite, for tangents. `shown` has one for each element.
+  // The inverse of `sort`, for tangents. `shown` has a tangent for each element.
   Tensors with_state(const Tensor& shown, const Tensor& state) const {
     if (!call_.options.include_initial) return {unflat(shown), state};
     const Tensor last = state.unsqueeze(dim_);
@@ -59,7 +108,7 @@ class Travel {
     return widened(flat(call_.cast ? x.to(*call_.cast) : x));
   }
 
-  // The call once more, unrounded.
+  // Runs the scan again on wider arguments, so that its results are not rounded.
   Tensors again(torch::jit::Stack arguments, bool exclusive) const {
     return call_op(call_.op.name, "", std::move(arguments),
                    {{"dim", dim_},
@@ -73,11 +122,8 @@ class Travel {
   const Linearisation& call_;
   const Point& point_;
   bool flattens_;
-  int64_t dim_;
-  bool reverse_;
   bool lags_;  // whether a result leaves out its own element
   bool has_state_;
-  Tensor reset_;
 };
 
 // What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. The gradient
@@ -117,39 +163,13 @@ class LinearTravel : protected Travel {
     return heads;
   }
 
-  // A mask with all the dims of `like`, and its full length.
-  Tensor full(Tensor mask, const Tensor& like) const {
-    while (mask.dim() < like.dim()) mask = mask.unsqueeze(0);
-    c10::SymDimVector shape(mask.sym_sizes());
-    shape[dim_] = like.sym_size(dim_);
-    return mask.expand_symint(shape);
-  }
-
-  // The first position, in the direction of travel, as a dim of one element or none.
-  Tensor opening(const Tensor& x) const {
-    return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
-  }
-
-  // What x has at the next position. The last gets 0.
-  Tensor following(const Tensor& x) const {
-    const Tensor none = at::zeros_like(opening(x));
-    return reverse_ ? at::cat({none, x.slice(dim_, 0, -1)}, dim_)
-                    : at::cat({x.slice(dim_, 1), none}, dim_);
-  }
-
-  // The adjoint as an ordinary scan. Its segments begin one place past where the call's do.
+  // The keywords that make an ordinary scan the adjoint.
   Keywords backwards(const Tensor& g, const Tensor& of_state, bool exclusive, Wanted wanted) const {
-    return keywords(of_state, reset_.defined() ? following(full(reset_, g)) : Tensor(),
+    return keywords(of_state, adjoint_reset(g),
                     {.reverse = !reverse_, .exclusive = exclusive, .return_state = wanted.initial});
   }
 
-  // A reset at the first position discards the initial value.
-  Tensor unless_reset(const Tensor& of_initial, const Tensor& g) const {
-    if (!reset_.defined()) return of_initial;
-    return at::where(opening(full(reset_, g)).any(dim_), 0, of_initial);
-  }
-
-  // The adjoint has kernels of its own, which have no derivative, and no ends for segments.
+  // Whether `_adjoint` can serve. It has no derivative, and no initial value or state per segment.
   bool fuses(at::TensorList tensors, const Tensor& of_state) const {
     const bool has_ends =
         point_.offsets.defined() && (of_state.defined() || point_.values.initial.defined());
@@ -157,7 +177,7 @@ class LinearTravel : protected Travel {
            are_final({of_state, reset_, point_.offsets, point_.results[0]});
   }
 
-  // For an inclusive scan. Given its results h, this finds the gradient of each gain but the first.
+  // The adjoint of an inclusive scan. Given the results h, it also differentiates the later gains.
   Variables adjoint(const Tensor& gain, const Tensor& g, const Tensor& of_state, const Tensor& h,
                     Wanted wanted) const {
     torch::jit::Stack arguments{gain, g};

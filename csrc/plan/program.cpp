@@ -40,11 +40,15 @@ Program parse(const std::string& source) {
 }  // namespace
 
 const Program& Program::of(const std::string& source) {
+  return of(source, [&] { return parse(source); });
+}
+
+const Program& Program::of(const std::string& source, const std::function<Program()>& describe) {
   static std::mutex mutex;
   static auto& programs = *new std::unordered_map<std::string, Program>;
   const std::scoped_lock lock(mutex);
   const auto known = programs.find(source);
-  return (known != programs.end() ? known : programs.emplace(source, parse(source)).first)->second;
+  return (known != programs.end() ? known : programs.emplace(source, describe()).first)->second;
 }
 
 }  // namespace lanefold::plan

@@ -1,6 +1,7 @@
-// A user's functions, as source. See monoids/program.h.
+// A map of several inputs and perhaps a monoid, as C++ source. See monoids/program.h.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -9,10 +10,11 @@
 namespace lanefold::plan {
 
 struct Program {
-  // There is one for each text, and it lasts as long as the process. Throws std::invalid_argument.
+  // Each source is described once, and its program lasts as long as the process.
+  static const Program& of(const std::string& source, const std::function<Program()>& describe);
   static const Program& of(const std::string& source);
 
-  std::string source;
+  std::string source;  // defines `UserProgram`, which the members below must agree with
   std::vector<Dtype> inputs;
   std::vector<Dtype> numbers;
   std::vector<Dtype> fields;

@@ -16,7 +16,7 @@ from lanefold._programs import associativity, tracing
 from lanefold._programs.call import Call, Operands
 from lanefold._programs.expressions import Number, dumps
 from lanefold._programs.operators import fold
-from lanefold._programs.source import TYPES
+from lanefold._programs.source import type_name
 from lanefold._types import Dims, MinMax, ValuesIndices
 
 Tensors = Tensor | Sequence[Tensor]
@@ -50,8 +50,7 @@ def _tensors(xs: Any, name: str) -> Sequence[Tensor]:
 def _dtypes(tensors: Sequence[Tensor]) -> tuple[torch.dtype, ...]:
     dtypes = tuple([x.dtype for x in tensors])
     for dtype in dtypes:
-        if dtype not in TYPES:
-            raise NotImplementedError(f"lanefold runs no function of yours on {dtype}")
+        type_name(dtype)  # raises for a dtype that no kernel takes
     return dtypes
 
 
@@ -136,17 +135,12 @@ def _as_text(call: Call) -> tuple[Any, Any, str]:
     )
 
 
-def _fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> Sequence[Tensor]:
+def _fold(call: Call, operands: Operands, out: Tensors | None) -> Sequence[Tensor]:
+    outs = None if out is None else _tensors(out, "out")
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
-    rest = (
-        call.dim,
-        call.keepdim,
-        operands.inputs,
-        operands.initial,
-        operands.flags,
-        operands.offsets,
-    )
+    rest = call.dim, call.keepdim, operands.inputs, operands.initial
+    rest += operands.flags, operands.offsets
     results: Sequence[Tensor]
     if torch.compiler.is_exporting():
         results = ops._traced.text(call.op, *_as_text(call), *rest, **call.options)
@@ -156,11 +150,7 @@ def _fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> Sequ
         )
     else:
         results = fold(call, operands)
-    return (
-        results
-        if outs is None
-        else [*copied_into(outs, results[: len(outs)]), *results[len(outs) :]]
-    )
+    return [*copied_into(outs, results[: len(outs)]), *results[len(outs) :]] if outs else results
 
 
 def _compilable(function: _Function) -> _Function:
@@ -227,20 +217,8 @@ def scan(
             "return_state": return_state,
         }
     count = len(inputs)
-    results = _fold(
-        Call(
-            "scan",
-            function,
-            None,
-            numbers,
-            identity,
-            None if dim is None else [dim],
-            False,
-            options,
-        ),
-        Operands(inputs, _initial(initial, count), reset, offsets),
-        None if out is None else _tensors(out, "out"),
-    )
+    call = Call("scan", function, None, numbers, identity, _dims(dim), False, options)
+    results = _fold(call, Operands(inputs, _initial(initial, count), reset, offsets), out)
     if not several:
         return tuple(results) if return_state else results[0]
     return (tuple(results[:count]), tuple(results[count:])) if return_state else tuple(results)
@@ -284,22 +262,10 @@ def reduce(
     if where is not None:
         if (kind := getattr(where, "dtype", type(where))) != torch.bool:
             raise TypeError(f"where must be a tensor of bool, but is {kind}")
-        inputs = [*inputs, where.expand(torch.broadcast_tensors(*inputs)[0].shape)]
+        inputs = [*inputs, where.expand(Operands(inputs).shape())]
     options = {"ignore_nan": True} if ignore_nan else {}
-    results = _fold(
-        Call(
-            "reduce",
-            function,
-            mapping,
-            numbers,
-            identity,
-            _dims(dim),
-            keepdim,
-            options,
-        ),
-        Operands(inputs, _initial(initial, len(fields)), None, offsets),
-        None if out is None else _tensors(out, "out"),
-    )
+    call = Call("reduce", function, mapping, numbers, identity, _dims(dim), keepdim, options)
+    results = _fold(call, Operands(inputs, _initial(initial, len(fields)), None, offsets), out)
     return tuple(results) if several else results[0]
 
 
@@ -331,27 +297,19 @@ def map_reduce(
     if len(dtypes) != 1:
         raise ValueError(f"fn returns {len(dtypes)} results, but {op} takes one")
 
-    outs = None if out is None else _tensors(out, "out")
     options = {name: value for name, value in options.items() if value is not None}
     if "unbiased" in options:
         if "correction" in options:
             raise TypeError("give either unbiased or correction, not both")
         options["correction"] = float(options.pop("unbiased"))
-    if outs is not None and "dtype" in _REDUCTIONS[op] and op != "vector_norm":
-        options.setdefault("dtype", outs[0].dtype)
+    if out is not None and "dtype" in _REDUCTIONS[op] and op != "vector_norm":
+        options.setdefault("dtype", _tensors(out, "out")[0].dtype)
     if op in ("max", "min"):
         op = f"a{op}" if dim is None else f"{op}.dim"
-    results = _fold(
-        Call(op, None, function, numbers, (), _dims(dim), keepdim, options),
-        Operands(xs, _initial(initial, 1), where, offsets),
-        outs,
-    )
+    call = Call(op, None, function, numbers, (), _dims(dim), keepdim, options)
+    results = _fold(call, Operands(xs, _initial(initial, 1), where, offsets), out)
     if len(results) == 1:
         return results[0]
-    return (
-        MinMax(*results)
-        if op == "aminmax"
-        else ValuesIndices(*results)
-        if "." in op
-        else tuple(results)
-    )
+    if op == "aminmax":
+        return MinMax(*results)
+    return ValuesIndices(*results) if "." in op else tuple(results)

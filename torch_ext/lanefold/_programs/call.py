@@ -1,7 +1,7 @@
 """One call of `scan`, `reduce` or `map_reduce`, from its traced functions to the kernels."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from lanefold._programs.identity import check_identity
 from lanefold._programs.source import Program, map_program, monoid_program
 
 _programs: dict[object, Program] = {}
-_run, _run_into = ops._run.default, ops._run.out
+_run, _run_into = ops._run_program.default, ops._run_program.out
 
 
 @dataclass(slots=True)
@@ -26,6 +26,10 @@ class Operands:
     flags: Tensor | None = None  # a scan's `reset`, or a built-in reduction's `where`
     offsets: Tensor | None = None
 
+    def shape(self) -> torch.Size:
+        shape: torch.Size = torch.broadcast_tensors(*self.inputs)[0].shape
+        return shape
+
 
 @dataclass(slots=True)
 class Call:
@@ -36,7 +40,7 @@ class Call:
     identity: Sequence[Number]
     dim: Sequence[int] | None
     keepdim: bool
-    options: dict[str, Any]  # keywords of torch.ops.lanefold._run
+    options: dict[str, Any]  # keywords of torch.ops.lanefold._run_program
 
     def is_masked(self, operands: Operands) -> bool:
         assert self.combine is not None
@@ -70,22 +74,20 @@ class Call:
         identity: Sequence[Number] | str = self.identity
         run = _run
         if torch.compiler.is_exporting():  # which has no `outs`
-            run, numbers, identity = ops._run.text, json.dumps(numbers), json.dumps(identity)
-        args = (
-            self.op,
-            program.source,
-            operands.inputs,
-            numbers,
-            self.dim,
-            self.keepdim,
-            operands.initial,
-            operands.flags,
-            operands.offsets,
-            identity,
-        )
+            run, numbers, identity = (
+                ops._run_program.text,
+                json.dumps(numbers),
+                json.dumps(identity),
+            )
+        args = self.op, *program.members, operands.inputs, numbers, self.dim, self.keepdim
+        args += operands.initial, operands.flags, operands.offsets, identity
         if outs is None:
             results: list[Tensor] = run(*args, **options)
             return results
         states = _run_into(*args, **options, out=outs)
         torch.autograd.graph.increment_version(outs)
         return [*outs, *states]
+
+
+# Runs a call with its derivatives. Those are made of further calls, so they are handed this.
+Fold = Callable[[Call, Operands], Sequence[Tensor]]

@@ -1,25 +1,44 @@
 """What autograd and torch.compile see of a call."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
 from lanefold._broadcasts import summed_to
 from lanefold._library import ops
+from lanefold._programs.batching import fold_batch
 from lanefold._programs.call import Call, Operands
+from lanefold._programs.chain_rule import Change, total
 from lanefold._programs.expressions import Number, loads, widened
 from lanefold._programs.host_compiler import compile_library
-from lanefold._programs.map_gradients import built_in, map_gradients
-from lanefold._programs.monoid_gradients import MonoidGradients
-from lanefold._programs.source import result_dtypes
-from lanefold._programs.transforms import is_readable
+from lanefold._programs.map_derivatives import MapDerivatives, built_in
+from lanefold._programs.monoid_derivatives import MonoidDerivatives
+from lanefold._programs.source import TYPES
+from lanefold._programs.transforms import is_followed, readable
 
 
 def _operands(count: int, tensors: Sequence[Any]) -> Operands:
     return Operands(tensors[2 : 2 + count], tensors[2 + count :], *tensors[:2])
+
+
+def _derive(
+    ctx: Any, tensors: Any, given: Sequence[Change], find: Callable[[Any], list[Change]]
+) -> list[Change]:
+    """Quick products differ from careful ones only by a NaN, which a CPU can look for."""
+    kind = MapDerivatives if ctx.call.combine is None else MonoidDerivatives
+    derivatives = partial(kind, ctx.call, _operands(ctx.count, tensors), fold)
+    if all(readable(x) is not None for x in given if x is not None):
+        found = find(derivatives(careful=False))
+        values = (readable(x) for x in found if x is not None)
+        if not any(x is None or x.detach().sum().isnan() for x in values):
+            return found
+    return find(derivatives(careful=True))
 
 
 class _Fold(torch.autograd.Function):
@@ -31,49 +50,55 @@ class _Fold(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.call, ctx.count, *tensors = inputs
         ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors, *output)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        from lanefold._own import scan  # which is built on this
-
-        call, operands = ctx.call, _operands(ctx.count, ctx.saved_tensors)
         if all(g is None for g in gradients):
             return (None,) * len(ctx.needs_input_grad)
-        wanted, variables = ctx.needs_input_grad[4:], [*operands.inputs, *operands.initial]
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
 
-        def find(careful: bool) -> list[Tensor | None]:
-            if call.combine is None:
-                found = map_gradients(call, operands, fold, gradients, wanted, careful)
-            else:
-                found = MonoidGradients(call, operands, fold, scan, careful)(gradients, wanted)
-            return [
-                summed_to(g, x.shape) if is_wanted and g is not None else None
-                for g, x, is_wanted in zip(found, variables, wanted, strict=True)
-            ]
+        def find(derivatives: Any) -> list[Change]:
+            found = zip(derivatives.gradients(gradients, wanted), tensors[2:], wanted, strict=True)
+            return [summed_to(g, x.shape) if w and g is not None else None for g, x, w in found]
 
-        # Quick products differ from careful ones only by a NaN, which a CPU can look for.
-        tries_quick = all(is_readable(g) for g in gradients if g is not None)
-        found = find(careful=not tries_quick)
-        if tries_quick and any(g is not None and g.detach().sum().isnan() for g in found):
-            found = find(careful=True)
-        return None, None, None, None, *found
+        return None, None, None, None, *_derive(ctx, tensors, gradients, find)
 
+    @staticmethod
+    def jvp(ctx: Any, *steps: Any) -> Any:
+        tensors, results = ctx.saved_tensors[: len(steps) - 2], ctx.saved_tensors[len(steps) - 2 :]
+        # The saved operands are dual, and carry their own tangents through any map.
+        with _set_fwd_grad_enabled(True):
+            found = _derive(ctx, tensors, steps, lambda derivatives: derivatives.tangents())
+            return tuple(
+                total([torch.zeros_like(y), x]).to(y.dtype) if y.is_floating_point() else None
+                for y, x in zip(results, found, strict=False)
+            )
 
-_with_gradient: Any = _Fold.apply
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, call: Call, count: int, *tensors: Any) -> Any:
+        dims, size = _operands(count, in_dims[2:]), info.batch_size
+        # Entries with segments of their own share no kernel's view of the axis. What a call with an
+        # empty list of dims, or `include_initial` and no dim, comes to is for the kernel to say.
+        unusual = not call.dim and (call.dim is not None or call.options.get("include_initial"))
+        if dims.offsets is None and not unusual:
+            return tuple(fold_batch(call, _operands(count, tensors), dims, size, fold)), 0
+        pairs = list(zip(tensors, in_dims[2:], strict=True))
+        entries = ([x if d is None else x.select(d, k) for x, d in pairs] for k in range(size))
+        results = [fold(call, _operands(count, entry)) for entry in entries]
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
 
 
 def fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
-    """The results and any states, with their gradients."""
-    if torch.is_grad_enabled():
-        for x in (*operands.inputs, *operands.initial, *(outs or ())):
-            if not x.requires_grad:
-                continue
-            if outs is not None:
-                raise RuntimeError("out= has no gradient, but one of the arguments requires grad")
-            tensors = operands.flags, operands.offsets, *operands.inputs, *operands.initial
-            results: Sequence[Tensor] = _with_gradient(call, len(operands.inputs), *tensors)
-            return results
+    """The results and any states, with their derivatives."""
+    variables = *operands.inputs, *operands.initial
+    if outs is None and is_followed(variables):
+        tensors = operands.flags, operands.offsets, *variables
+        results: Sequence[Tensor] = _Fold.apply(call, len(operands.inputs), *tensors)
+        return results
+    if outs and torch.is_grad_enabled() and any(x.requires_grad for x in (*variables, *outs)):
+        raise RuntimeError("out= has no gradient, but one of the arguments requires grad")
     return call.run(operands, outs)
 
 
@@ -102,21 +127,11 @@ def _traced(
     return list(fold(call, Operands(inputs, initial, flags, offsets)))
 
 
-def _fake(
-    op: str,
-    program: str,
-    inputs: Sequence[Tensor],
-    numbers: Sequence[Number],
-    dim: Sequence[int] | None,
-    keepdim: bool,
-    initial: Sequence[Tensor],
-    flags: Tensor | None,
-    offsets: Tensor | None,
-    identity: Sequence[Number],
-    **options: Any,
-) -> list[Tensor]:
+def _fake(op: str, *args: Any, **options: Any) -> list[Tensor]:
     """The built-in operators know the shapes."""
-    shape, dtypes = torch.broadcast_tensors(*inputs)[0].shape, result_dtypes(program)
+    fields, (inputs, _, dim, keepdim, initial, flags, offsets, identity) = args[3], args[6:]
+    by_name = {name: dtype for dtype, name in TYPES.items()}
+    shape, dtypes = Operands(inputs).shape(), [by_name[name] for name in fields]
     if not identity:
         x, seed = inputs[0].new_empty(shape, dtype=dtypes[0]), next(iter(initial), None)
         return built_in(op, x, dim, keepdim, initial=seed, where=flags, offsets=offsets, **options)
@@ -127,16 +142,16 @@ def _fake(
     like, last = ops.cumsum.state(
         x, dim and dim[0], None, flags, offsets, **{**options, "return_state": True}
     )
-    states = [
-        torch.empty_like(last, dtype=widened(dtype))
-        for dtype in dtypes
-        if options.get("return_state")
-    ]
-    return [*(torch.empty_like(like, dtype=dtype) for dtype in dtypes), *states]
+    results = [torch.empty_like(like, dtype=dtype) for dtype in dtypes]
+    states = [torch.empty_like(last, dtype=widened(dtype)) for dtype in dtypes]
+    return results + states if options.get("return_state") else results
 
 
-def _text_schema(op: Any) -> str:
-    return str(op._schema).replace("(", ".text(", 1).replace("Scalar[]", "str")
+def _run_saved(run: Any, op: str, source: str, *args: Any, **options: Any) -> Any:
+    """Programs that earlier releases exported hold nothing but the source of their functions."""
+    types = [re.findall(r"\w+", x) for x in re.findall(r"using \w+ = \w+<(.*)>;", source)]
+    flags = [f"{name} = true;" in source for name in ("kCommutes", "kWide")]
+    return run(op, source, *types, *flags, *args, **options)
 
 
 def _reading_text(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,27 +168,29 @@ def _reading_text(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
 _library = torch.library.Library("lanefold", "FRAGMENT")
 _library.define("_compile(str source, str flags, str path) -> str?")
 _library.impl("_compile", compile_library, "CompositeExplicitAutograd")
-_library.define(
+_run = ops._run_program.default
+_run_schema = str(_run._schema).removeprefix("lanefold::")
+_traced_schema = (
     "_traced(str op, str? combine, str? map, Scalar[] identity, int[]? dim, bool keepdim, "
     "Tensor[] inputs, Tensor[] initial, Tensor? flags, Tensor? offsets, *, bool? reverse=None, "
     "bool? exclusive=None, bool? include_initial=None, bool? return_state=None, "
     "bool? ignore_nan=None, ScalarType? dtype=None, float? correction=None, float? ord=None"
-    ") -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
+    ") -> Tensor[]"
 )
-_library.impl("_traced", _traced, "CompositeImplicitAutograd")
-torch.library.register_fake("lanefold::_run", _fake, lib=_library)
+_saved_schema = re.sub(r"_program\(.*bool wide", "(str op, str program", _run_schema)
+# torch.export cannot save a Scalar[] that is empty or mixed, so each overload `text` takes JSON.
+for _schema in (_traced_schema, _saved_schema, _run_schema):
+    _text = _schema.replace("(", ".text(", 1).replace("Scalar[]", "str")
+    for _overload in (_text,) if _schema is _run_schema else (_schema, _text):
+        _library.define(_overload, tags=[torch.Tag.pt2_compliant_tag])
 
-# torch.export cannot save a Scalar[] that is empty, or of several types. These take each as JSON.
-_library.define(_text_schema(ops._traced.default), tags=[torch.Tag.pt2_compliant_tag])
-_library.impl(
-    "_traced.text", _reading_text(ops._traced.default, _traced), "CompositeImplicitAutograd"
-)
-_library.define(_text_schema(ops._run.default), tags=[torch.Tag.pt2_compliant_tag])
-_library.impl(
-    "_run.text", _reading_text(ops._run.default, ops._run.default), "CompositeExplicitAutograd"
-)
-_library.impl("_run.text", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake(
-    "lanefold::_run.text", _reading_text(ops._run.default, _fake), lib=_library
-)
+# With the second key, `_traced` runs above the transforms of torch.func, as an eager call does.
+for _key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+    _library.impl("_traced", _traced, _key)
+    _library.impl("_traced.text", _reading_text(ops._traced.default, _traced), _key)
+_library.impl("_run", partial(_run_saved, _run), "CompositeImplicitAutograd")
+_library.impl("_run.text", partial(_run_saved, ops._run_program.text), "CompositeImplicitAutograd")
+_library.impl("_run_program.text", _reading_text(_run, _run), "CompositeExplicitAutograd")
+_library.impl("_run_program.text", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(_run, _fake, lib=_library)
+torch.library.register_fake(ops._run_program.text, _reading_text(_run, _fake), lib=_library)

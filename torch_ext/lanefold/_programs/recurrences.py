@@ -1,201 +1,87 @@
-"""Linear recurrences over a vector, u -> gain u + push, which a scan's gradient comes to.
+"""The linear recurrences over a vector, h = gain h + bias, that differentiate a user's scan."""
 
-Each solver returns what comes before every position, and the last value of each line or segment.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from lanefold._library import ops
-from lanefold._programs.chain_rule import times
-from lanefold._programs.transforms import is_batched_or_dual
+from lanefold._programs.call import Call, Fold, Operands
+from lanefold._programs.chain_rule import with_care
+from lanefold._programs.expressions import Expr, Function
 
-Matrix = Sequence[Sequence[Tensor]]
-Multiply = Callable[[Tensor, Tensor], Tensor]
-Solution = tuple[Sequence[Tensor], Sequence[Tensor]]
+Vector = Sequence[Tensor]
+# The h before every position, and the last h of each line or segment.
+Solution = tuple[Vector, Vector]
 
 
-@dataclass(frozen=True)
-class Path:
-    """How a scan travels."""
+class Route(NamedTuple):
+    """How a scan travels. These are keywords of the built-in scans."""
 
-    dim: int  # counted from the end
+    dim: int
     reverse: bool
     reset: Tensor | None
     offsets: Tensor | None
 
-    def keywords(self) -> dict[str, object]:
-        return {
-            "dim": self.dim,
-            "reverse": self.reverse,
-            "reset": self.reset,
-            "offsets": self.offsets,
-        }
 
-    def split_first(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The first position, which is none if the dim is empty, and the rest."""
-        low, high = x.tensor_split([-1 if self.reverse else 1], self.dim)
-        return (high, low) if self.reverse else (low, high)
-
-    def back(self) -> "Path":
-        """The other way. Its segments begin one place past where these do."""
-        reset = self.reset
-        if reset is not None:
-            first, rest = self.split_first(reset)
-            parts = [rest, torch.zeros_like(first)]
-            reset = torch.cat(parts[::-1] if self.reverse else parts, self.dim)
-        return Path(self.dim, not self.reverse, reset, self.offsets)
+@cache
+def _composition(size: int, dtype: torch.dtype, careful: bool) -> Function:
+    """Composes two affine maps. Each is given row by row, as that row's gains and then its bias."""
+    width, count = size + 1, size * (size + 1)
+    x = [Expr("input", dtype, value=k) for k in range(2 * count)]
+    results = []
+    for row in range(count, 2 * count, width):
+        for j in range(width):
+            total = reduce(Expr.__add__, (x[row + k] * x[k * width + j] for k in range(size)))
+            total = total + x[row + size] if j == size else total
+            results.append(with_care(total, ()) if careful else total)
+    return Function((dtype,) * 2 * count, tuple(results), (dtype,) * count, 0)
 
 
-def _compose(multiply: Multiply, left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
-    """Affine maps of the line or the plane, each as its rows of gains and a push."""
-    size = 1 if len(left) == 2 else 2
-    composed = []
-    for i in range(0, len(right), size + 1):
-        for j in range(size + 1):
-            terms = [multiply(right[i + k], left[k * (size + 1) + j]) for k in range(size)]
-            terms += [right[i + size]] * (j == size)
-            composed.append(sum(terms[1:], terms[0]))
-    return composed
-
-
-def _product(multiply: Multiply, a: Tensor, b: Tensor) -> Tensor:
-    """Unlike matmul, this keeps its precision under autocast and TF32."""
-    product: Tensor = ops.sum(multiply(a[..., None], b[..., None, :, :]), [-2])
-    return product
-
-
-def _by_halves(multiply: Multiply, gain: Tensor, push: Tensor, head: Tensor) -> Tensor:
-    """The inclusive scan along dim 0, in linear work, of matrices, columns and flags."""
-    if len(push) < 2:
-        return push
-
-    def step(at: slice, before: Tensor) -> Tensor:
-        return torch.where(head[at], push[at], _product(multiply, gain[at], before) + push[at])
-
-    pairs = len(push) // 2
-    left, right = slice(0, 2 * pairs, 2), slice(1, None, 2)
-    odd = _by_halves(
-        multiply,
-        _product(multiply, gain[right], gain[left]),
-        step(right, push[left]),
-        head[left] | head[right],
-    )
-    even = torch.cat([push[:1], step(slice(2, None, 2), odd[: len(push) - pairs - 1])])
-    return torch.cat([torch.stack([even[:pairs], odd], 1).flatten(0, 1), even[pairs:]])
-
-
-def _solve_many(
-    gain: Matrix, push: Sequence[Tensor], initial: Sequence[Tensor], path: Path, multiply: Multiply
+def _by_composing(
+    gain: Sequence[Vector], bias: Vector, initial: Vector, route: Route, fold: Fold, careful: bool
 ) -> Solution:
-    """Each segment's initial value gets a position of its own, ahead of the segment."""
-    shape, device = push[0].shape, push[0].device
-    length = shape[path.dim]
+    size = len(bias)
+    # A larger map has more fields than a kernel has results. The vmap of `is_grads_batched` cannot
+    # call a user's kernel at all.
+    if size > 2 or any(map(is_legacy_batchedtensor, [*bias, *initial])):
+        rows = [torch.stack([x.expand(bias[0].shape) for x in row], -1) for row in gain]
+        columns = [torch.stack([*x], -1).unsqueeze(-1) for x in (bias, initial)]
+        before, last = ops._matrix_recurrence(torch.stack(rows, -2), *columns, *route, careful)
+        return before.squeeze(-1).unbind(-1), last.squeeze(-1).unbind(-1)
 
-    def ahead(x: Tensor) -> Tensor:
-        x = x.movedim(path.dim, 0)
-        return x.flip(0) if path.reverse else x
-
-    def back(x: Tensor) -> Sequence[Tensor]:
-        return [
-            (f.flip(0) if path.reverse else f).movedim(0, path.dim)
-            for f in x.squeeze(-1).unbind(-1)
-        ]
-
-    borders = (
-        torch.arange(2, device=device) * length if path.offsets is None else path.offsets.long()
-    )
-    borders = length - borders.flip(0) if path.reverse else borders
-    segments = torch.arange(len(borders) - 1, device=device)
-    positions = torch.arange(length, device=device)
-    places = positions + torch.searchsorted(borders, positions, right=True)
-    seeds = [ahead(x.unsqueeze(path.dim) if path.offsets is None else x) for x in initial]
-
-    def placed(x: Tensor, filler: float) -> Tensor:
-        return x.new_full((length + len(segments), *x.shape[1:]), filler).index_copy(0, places, x)
-
-    gains = torch.stack(
-        [torch.stack([ahead(x.expand(shape)) for x in row], -1) for row in gain], -2
-    )
-    pushes = placed(torch.stack([ahead(x) for x in push], -1), 0)
-    pushes = pushes.index_copy(0, borders[:-1] + segments, torch.stack(seeds, -1))
-    reset = push[0].new_zeros((), dtype=torch.bool) if path.reset is None else path.reset
-    reset = ahead(reset.expand(shape))[..., None, None]
-    scanned = _by_halves(multiply, placed(gains, 0), pushes.unsqueeze(-1), placed(reset, True))
-    last = back(scanned[borders[1:] + segments])
-    return (
-        back(torch.where(reset, 0, scanned[places - 1])),
-        [x.squeeze(path.dim) for x in last] if path.offsets is None else last,
-    )
-
-
-def _solve_by_built_in(
-    gain: Tensor, push: Tensor, initial: Tensor, path: Path
-) -> tuple[Tensor, Tensor]:
-    solution: tuple[Tensor, Tensor] = ops.linear_recurrence.state(
-        gain, push, initial=initial, exclusive=True, return_state=True, **path.keywords()
-    )
-    return solution
-
-
-def _solve_by_composing(
-    gain: Matrix,
-    push: Sequence[Tensor],
-    initial: Sequence[Tensor],
-    path: Path,
-    scan: Callable[..., Solution],
-    multiply: Multiply,
-) -> Solution:
-    size = len(push)
-    # A larger matrix would take more fields than a scan has.
-    if size > 2 or any(map(is_batched_or_dual, [*push, *initial])):
-        return _solve_many(gain, push, initial, path, multiply)
-
-    def rows(matrix: Sequence[Sequence[object]], column: Sequence[object]) -> list[object]:
-        return [x for row, last in zip(matrix, column, strict=True) for x in (*row, last)]
-
-    unit = [[int(i == j) for j in range(size)] for i in range(size)]
-    before, last = scan(
-        partial(_compose, multiply),
-        rows(gain, push),
-        identity=rows(unit, [0] * size),
-        initial=rows(unit, initial),
-        exclusive=True,
-        return_state=True,
-        check_associative=False,
-        **path.keywords(),
-    )
-    return before[size :: size + 1], last[size :: size + 1]
+    identity = [int(i == j) for i in range(size) for j in range(size + 1)]
+    options = {"reverse": route.reverse, "exclusive": True, "return_state": True}
+    combine = _composition(size, bias[0].dtype, careful)
+    maps = [x for row, term in zip(gain, bias, strict=True) for x in (*row, term)]
+    # The gains of the initial map reach no bias, so any values do for them.
+    seeds = [x for x in initial for _ in range(size + 1)]
+    results = fold(
+        Call("scan", combine, None, (), identity, [route.dim], False, options),
+        Operands(maps, seeds, route.reset, route.offsets),
+    )[size :: size + 1]
+    return results[:size], results[size:]
 
 
 def solve(
-    gain: Matrix,
-    push: Sequence[Tensor],
-    initial: Sequence[Tensor],
-    path: Path,
-    scan: Callable[..., Solution],
-    careful: bool,
+    gain: Sequence[Vector], bias: Vector, initial: Vector, route: Route, fold: Fold, careful: bool
 ) -> Solution:
-    """`push` and `initial` have their full shapes. `scan` is lanefold's."""
-    if len(push) > 1:
-        return _solve_by_composing(gain, push, initial, path, scan, times if careful else torch.mul)
-    operands = gain[0][0], push[0], initial[0]
-    before, last = _solve_by_built_in(*operands, path)
-    if not careful:
-        return [before], [last]
-
-    # The built-in recurrence has quick products, but its grouping never overflows. So what it finds
-    # stands wherever that is finite.
-    keeps_before, keeps_last = before.isfinite(), last.isfinite()
-    if torch.is_grad_enabled():  # No NaN may reach a second derivative from what does not stand.
-        finite_gain, finite_push, finite_initial = (x.nan_to_num(0, 0, 0) for x in operands)
-        before, last = _solve_by_built_in(finite_gain, finite_push, finite_initial, path)
-    [other_before], [other_last] = _solve_by_composing(gain, push, initial, path, scan, times)
-    return (
-        [torch.where(keeps_before, before, other_before)],
-        [torch.where(keeps_last, last, other_last)],
-    )
+    """`bias` and `initial` have their full shapes."""
+    if len(bias) > 1:
+        return _by_composing(gain, bias, initial, route, fold, careful)
+    options = {"exclusive": True, "return_state": True, **route._asdict()}
+    operands = gain[0][0], bias[0], initial[0]
+    found = ops.linear_recurrence.state(*operands[:2], initial=initial[0], **options)
+    if careful:
+        # The built-in recurrence has quick products, but its grouping never overflows. So its
+        # results stand wherever they are finite.
+        stands = [x.isfinite() for x in found]
+        if torch.is_grad_enabled():  # No NaN may reach a second derivative from the other results.
+            a, b, seed = (x.nan_to_num(0, 0, 0) for x in operands)
+            found = ops.linear_recurrence.state(a, b, initial=seed, **options)
+        [before], [last] = _by_composing(gain, bias, initial, route, fold, careful)
+        found = [*map(torch.where, stands, found, (before, last))]
+    return found[:1], found[1:]

@@ -1,7 +1,6 @@
 """Writes traced functions as the C++ struct that csrc/monoids/program.h describes."""
 
 import math
-import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -55,7 +54,7 @@ MOST_NUMBERS = 16
 
 @dataclass(frozen=True)
 class Program:
-    source: str
+    members: tuple[object, ...]  # those of plan::Program, as `_run_program` takes them
     numbers: tuple[int, ...]  # which of a call's numbers it takes
 
 
@@ -63,12 +62,6 @@ def type_name(dtype: torch.dtype) -> str:
     if dtype not in TYPES:
         raise NotImplementedError(f"lanefold runs no function of yours on {dtype}")
     return TYPES[dtype]
-
-
-def result_dtypes(source: str) -> list[torch.dtype]:
-    """Those of the fields of a program's source."""
-    dtypes = {name: dtype for dtype, name in TYPES.items()}
-    return [dtypes[name] for name in re.findall(r"Fields = Types<(.*)>", source)[0].split(", ")]
 
 
 def _word(node: Expr) -> str:
@@ -154,23 +147,19 @@ def _program(
             "combine", "Values<L, Fields> a, Values<L, Fields> b", combined, names
         )
     dtypes = {*inputs, *(node.dtype for node in walk([*mapped, *combined]))}
-    lists = (
-        ("Inputs", "Types", inputs),
-        ("Numbers", "Types" if held else "Table", [leaf.dtype for leaf in numbers]),
-        ("Fields", "Types", fields),
-    )
+    wide = any(dtype.itemsize == 8 for dtype in dtypes)
+    types = [[*map(type_name, of)] for of in (inputs, [leaf.dtype for leaf in numbers], fields)]
     source = (
         "struct UserProgram {\n"
-        + "".join(
-            f"  using {name} = {kind}<{', '.join(map(type_name, of))}>;\n"
-            for name, kind, of in lists
-        )
-        + f"  LF_CONST int kResults = {results};\n"
-        + f"  LF_CONST bool kCommutes = {str(commutes).lower()};\n"
-        + f"  LF_CONST bool kWide = {str(any(dtype.itemsize == 8 for dtype in dtypes)).lower()};\n"
-        + f"{functions}}};\n"
+        f"  using Inputs = Types<{', '.join(types[0])}>;\n"
+        f"  using Numbers = {'Types' if held else 'Table'}<{', '.join(types[1])}>;\n"
+        f"  using Fields = Types<{', '.join(types[2])}>;\n"
+        f"  LF_CONST int kResults = {results};\n"
+        f"  LF_CONST bool kCommutes = {str(commutes).lower()};\n"
+        f"  LF_CONST bool kWide = {str(wide).lower()};\n"
+        f"{functions}}};\n"
     )
-    return Program(source, tuple(leaf.value for leaf in numbers))
+    return Program((source, *types, commutes, wide), tuple(leaf.value for leaf in numbers))
 
 
 def rounded(function: Function) -> list[Expr]:

@@ -1,10 +1,12 @@
 """What torch's transforms have attached to a tensor."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
@@ -16,7 +18,7 @@ def _layers(x: Tensor) -> list[Tensor]:
 
 def _has_tangent(x: Tensor) -> bool:
     """A tangent shows only to the transform that made it, so this asks each in its turn."""
-    if unpack_dual(x).tangent is not None:
+    if forward_ad.unpack_dual(x).tangent is not None:
         return True
     innermost = functorch.peek_interpreter_stack()
     if innermost is None:
@@ -26,20 +28,31 @@ def _has_tangent(x: Tensor) -> bool:
         return _has_tangent(functorch.get_unwrapped(x) if is_its_own else x)
 
 
-def is_batched_or_dual(x: Tensor) -> bool:
-    """Whether vmap or forward mode follows `x`. No function of a user's runs under those."""
-    is_batched = any(map(functorch.is_batchedtensor, _layers(x)))
-    return is_batched or functorch.is_legacy_batchedtensor(x) or _has_tangent(x)
-
-
 def is_constant(x: Tensor) -> bool:
     """Whether its value is all there is to `x`."""
-    return not any(y.requires_grad for y in _layers(x)) and not is_batched_or_dual(x)
+    varies = any(y.requires_grad or functorch.is_batchedtensor(y) for y in _layers(x))
+    return not (varies or functorch.is_legacy_batchedtensor(x) or _has_tangent(x))
 
 
-def is_readable(x: Tensor) -> bool:
-    """Whether code may branch on the values of `x`, with no wait and no graph to mislead."""
-    is_traced = (
-        type(x) is not Tensor or is_in_torch_dispatch_mode() or torch.compiler.is_compiling()
-    )
-    return x.is_cpu and not is_traced and not is_batched_or_dual(x)
+def is_followed(xs: Iterable[Tensor]) -> bool:
+    """Whether what is computed from `xs` may be differentiated or batched."""
+    if torch.is_grad_enabled():
+        for x in xs:
+            if x.requires_grad:
+                return True
+    if (innermost := functorch.peek_interpreter_stack()) is not None:
+        return innermost.key() != functorch.TransformType.Functionalize
+    return forward_ad._current_level >= 0
+
+
+def readable(x: Tensor) -> Tensor | None:
+    """The values of `x` and the rest of its batch, if no wait or graph forbids a branch on them."""
+    x = _layers(x)[-1]
+    traced = type(x) is not Tensor or is_in_torch_dispatch_mode() or torch.compiler.is_compiling()
+    return x if x.is_cpu and not traced and not functorch.is_legacy_batchedtensor(x) else None
+
+
+def split_duals(xs: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The values of `xs`, then their tangents."""
+    pairs = [forward_ad.unpack_dual(x) for x in xs]
+    return [pair.primal for pair in pairs], [pair.tangent for pair in pairs]

@@ -1,0 +1,141 @@
+"""The derivatives of `map_reduce`. Those in the mapped tensor come from the built-in reduction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lanefold._library import ops
+from lanefold._programs.call import Call, Fold, Operands
+from lanefold._programs.chain_rule import Change, elementwise, total, with_care
+from lanefold._programs.expressions import Expr, Function, leaves, slopes, substitute, widened
+from lanefold._programs.source import rounded
+from lanefold._programs.transforms import split_duals
+from lanefold._transfer import to_device
+
+# These compare the elements with the initial value in the elements' own dtype.
+_EXTREMES = ("amax", "amin", "aminmax", "max.dim", "min.dim")
+
+
+def built_in(
+    op: str, x: Tensor, dim: Sequence[int] | None, keepdim: bool, **options: Any
+) -> list[Tensor]:
+    name, _, overload = op.partition(".")
+    given = {key: value for key, value in options.items() if value is not None}
+    results = getattr(getattr(ops, name), overload or "default")(
+        x, dim=dim, keepdim=keepdim, **given
+    )
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+@cache
+def _term(
+    function: Function, k: int, dtype: torch.dtype, careful: bool
+) -> tuple[Function, list[int]] | None:
+    """The slope in input k, times a new first input. The list has the others that it reads."""
+    [slope] = slopes(function.results, k)
+    if slope is None:
+        return None
+    weight = Expr("input", widened(dtype), value=-1)
+    term = slope * weight.to(slope.dtype)
+    if careful:
+        term = with_care(term, function.results)
+    used = [leaf.value for leaf in leaves([slope], "input")]
+    order = [weight.value, *used]
+    [term] = substitute(
+        [term], lambda x: replace(x, value=order.index(x.value)) if x.op == "input" else x
+    )
+    inputs = dtype, *(function.inputs[j] for j in used)
+    return Function(inputs, (term,), (term.dtype,), function.numbers), used
+
+
+def _pulled_back(
+    function: Callable[..., list[Tensor]], xs: Sequence[Tensor], gradients: list[Tensor]
+) -> Any:
+    """The gradients of `xs` through `function` alone. No hook of theirs runs."""
+    if torch._C._are_functorch_transforms_active():  # These allow no requires_grad_().
+        return torch.func.vjp(function, *xs)[1](gradients)
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        views = [x.view_as(x).requires_grad_() for x in xs]
+        return torch.autograd.grad(function(*views), views, gradients, create_graph=create_graph)
+
+
+class MapDerivatives:
+    """`careful` chooses between the two kinds of product in chain_rule.py."""
+
+    def __init__(self, call: Call, operands: Operands, fold: Fold, careful: bool) -> None:
+        assert call.map is not None
+        self.call, self.map, self.operands, self.fold = call, call.map, operands, fold
+        self.careful, self.shape, self.device = careful, operands.shape(), operands.inputs[0].device
+        # The derivatives of a sum do not depend on what was summed, which is then never stored.
+        self.linear = call.op in ("sum", "mean") and not call.options.get("ignore_nan")
+        # The gradient of one element may be too small for 16 bits, where that of an input is not.
+        self.dtype = call.map.dtypes[0] if call.op in _EXTREMES else widened(call.map.dtypes[0])
+        self.options = {**call.options, "dtype": widened(call.options.get("dtype"))}
+
+    def _mapped(self) -> Tensor:
+        [expr], xs = rounded(self.map), self.operands.inputs
+        return elementwise(
+            expr, lambda k: xs[k].to(widened(xs[k].dtype)), self.call.numbers, self.device
+        )
+
+    def _reduced(self, mapped: Tensor, initial: Tensor | None = None) -> list[Tensor]:
+        options = {"where": self.operands.flags, "offsets": self.operands.offsets, **self.options}
+        call = self.call
+        return built_in(call.op, mapped, call.dim, call.keepdim, initial=initial, **options)
+
+    def gradients(self, gradients: Sequence[Change], wanted: Sequence[bool]) -> list[Change]:
+        """Those of the inputs that are wanted, then that of any initial value, to be summed."""
+        inputs, initial, shape = self.operands.inputs, self.operands.initial, self.shape
+        given = {k: g for k, g in enumerate(gradients) if g is not None}
+        like = next(iter(given.values()))
+        # If the mapped tensor is not floating, only the initial value has a gradient.
+        dtype = self.dtype if self.dtype.is_floating_point else widened(like.dtype)
+        mapped = torch.zeros((), device=self.device) if self.linear else self._mapped()
+        variables = [mapped.to(dtype).expand(shape)]
+        if any(wanted[len(inputs) :]):
+            seed = to_device(initial[0].to(widened(like.dtype)), self.device)
+            variables, initial = [*variables, seed.expand(like.shape)], ()
+        weight, *of_initial = _pulled_back(
+            lambda *xs: [y for k, y in enumerate(self._reduced(*xs, *initial)) if k in given],
+            variables,
+            [*given.values()],
+        )
+
+        kept = self.operands.flags
+        if self.call.op == "nansum" or self.call.options.get("ignore_nan"):
+            kept = mapped == mapped if kept is None else (mapped == mapped) & kept
+
+        def of_input(k: int) -> Change:
+            if not wanted[k] or (found := _term(self.map, k, weight.dtype, self.careful)) is None:
+                return None
+            xs, flags = [weight, *(inputs[j] for j in found[1])], kept
+            padded = (1,) * (len(shape) - inputs[k].dim()) + inputs[k].shape
+            dims = [d for d, size in enumerate(shape) if padded[d] != size]
+            if not dims:  # A sum of one element each is still a single pass.
+                dims, xs = [-1], [x[..., None] for x in xs]
+                flags = None if flags is None else flags[..., None]
+            summed = Call("sum", None, found[0], self.call.numbers, (), dims, False, {})
+            return self.fold(summed, Operands(xs, flags=flags))[0].reshape(inputs[k].shape)
+
+        return [*map(of_input, range(len(inputs))), *of_initial, *[None] * len(initial)]
+
+    def tangents(self) -> list[Change]:
+        """Those of the results, for operands that are dual."""
+        if not self.linear:
+            mapped = self._mapped().to(self.dtype).expand(self.shape)
+            return split_duals(self._reduced(mapped, *self.operands.initial))[1]
+        (inputs, steps), terms = split_duals(self.operands.inputs), []
+        for k, step in enumerate(steps):
+            if step is not None and (found := _term(self.map, k, step.dtype, self.careful)):
+                xs = [step.expand(self.shape), *(inputs[j] for j in found[1])]
+                call = replace(self.call, map=found[0], options=self.options)
+                terms += self.fold(call, replace(self.operands, inputs=xs, initial=()))
+        found = total([*terms, *split_duals(self.operands.initial)[1]])
+        # The mean of no elements is NaN whatever the inputs, so its tangent is 0.
+        [of_zeros] = self._reduced(torch.zeros((), device=self.device).expand(self.shape))
+        return [None if found is None else torch.where(of_zeros.isnan(), 0, found)]
