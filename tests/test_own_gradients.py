@@ -297,6 +297,27 @@ def test_transforms_nest(backend, nesting):
     assert_same(*(NESTINGS[nesting](f, x) for f in (ours, serial)), rtol=1e-9, atol=1e-9)
 
 
+@in_float64
+@pytest.mark.parametrize("name", ["triangular", "space"])
+def test_gradients_that_autograd_batches(backend, name):
+    monoid, jacobian = MONOIDS[name], torch.autograd.functional.jacobian
+    xs = leaves(monoid.draw((5,)), backend)
+    ours = partial(lanefold.scan, monoid.combine, dim=0, identity=monoid.identity)
+    found = jacobian(lambda *xs: ours(xs), xs, vectorize=True)
+    assert_same(found, jacobian(lambda *xs: loop(monoid, xs, 0)[1], xs), rtol=1e-9, atol=1e-9)
+
+
+@on_hardware
+@pytest.mark.slow
+def test_transforms_inside_a_compiled_function(backend):
+    def pushed(x):
+        return torch.func.jvp(lambda x: lanefold.scan(torch.add, x, identity=0), (x,), (2 * x,))[1]
+
+    x = backend.put(torch.arange(6.0).view(2, 3))
+    compiled = torch.compile(torch.vmap(pushed), fullgraph=True, backend="aot_eager")
+    assert_same(compiled(x), 2 * x.cumsum(1))
+
+
 @on_hardware
 def test_a_batch_of_options(backend):
     x, reset = backend.put(torch.arange(1.0, 7).view(2, 3)), backend.put(torch.rand(4, 3) < 0.5)

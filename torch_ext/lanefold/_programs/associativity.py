@@ -8,11 +8,10 @@ from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
+from lanefold._programs.building import real_tensors
 from lanefold._programs.expressions import Function, Number, leaves, walk
 from lanefold._programs.grouping import Operand, Regrouping, Trial, Values
-from lanefold._programs.tracing import real_tensors
 
 _SAMPLES = 256  # of each of the four kinds in `_draw`
 _LARGEST_DIGIT = 12
@@ -115,6 +114,7 @@ class _Probe:
 
 
 @lru_cache(_REMEMBERED)
+@real_tensors()
 def _counterexample(
     combine: Function,
     map: Function | None,
@@ -122,17 +122,16 @@ def _counterexample(
     starts_at_zero: tuple[bool, ...],
 ) -> str:
     """Empty if there is none, or none among the values that the fields seem to be meant for."""
-    with real_tensors(), temporarily_clear_interpreter_stack():
-        probe = _Probe(combine, numbers)
-        if not probe.anywhere.failing_fields():
-            return ""
-        if map is not None:
-            found = probe.on_range(map)
-            return found.example() if found.failing_fields() else ""
-        with_tallies = [*probe.with_tallies(starts_at_zero)]
-        if all(found.failing_fields() for found in (*with_tallies, *probe.in_order())):
-            return [*with_tallies, probe.anywhere][0].example()
+    probe = _Probe(combine, numbers)
+    if not probe.anywhere.failing_fields():
         return ""
+    if map is not None:
+        found = probe.on_range(map)
+        return found.example() if found.failing_fields() else ""
+    with_tallies = [*probe.with_tallies(starts_at_zero)]
+    if all(found.failing_fields() for found in (*with_tallies, *probe.in_order())):
+        return [*with_tallies, probe.anywhere][0].example()
+    return ""
 
 
 @cache
@@ -156,9 +155,9 @@ def _holds_for_any_numbers(
     return True
 
 
+@real_tensors()
 def holds_on_every_sample(combine: Function, numbers: Sequence[Number]) -> bool:
-    with real_tensors(), temporarily_clear_interpreter_stack():
-        return not _Probe(combine, numbers).anywhere.failing_fields()
+    return not _Probe(combine, numbers).anywhere.failing_fields()
 
 
 def objection(

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch._prims_common import canonicalize_dim
 
 from lanefold._programs.call import Call, Fold, Operands
-from lanefold._vmap import _aligned, _shifted
+from lanefold._vmap import _aligned
 
 
 def batch_first(xs: Sequence[Any], in_dims: Sequence[Any], rank: int | None = None) -> list[Any]:
@@ -28,7 +29,7 @@ def fold_batch(call: Call, operands: Operands, in_dims: Any, size: int, fold: Fo
     rank, flags = len(shape) - 1, operands.flags
     if flags is not None:
         [flags] = batch_first([flags], [in_dims.flags], rank)
-    dims = [_shifted(d, rank) for d in call.dim or range(rank)]
+    dims = [canonicalize_dim(rank, d) + 1 for d in call.dim or range(rank)]
 
     # A scalar is folded as one element.
     flattens = rank == 0 or (call.op == "scan" and call.dim is None)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.fx.proxy import TraceError
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -27,8 +28,14 @@ Argument = tuple[int, Callable[[Number], Number]]
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    """Sets aside the caller's modes, such as fake tensors or a default device."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    """Sets aside the caller's modes and transforms, such as fake tensors or vmap."""
+    vmap_mode = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._ExcludeDispatchKeyGuard(vmap_mode),  # which forbids random numbers
+        temporarily_clear_interpreter_stack(),
+    ):
         yield
 
 

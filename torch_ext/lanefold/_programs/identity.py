@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from lanefold._programs.associativity import holds_on_every_sample
+from lanefold._programs.building import real_tensors
 from lanefold._programs.expressions import Function, Number, evaluate, widened
 from lanefold._programs.source import commutes
-from lanefold._programs.tracing import real_tensors
 
 _SAMPLES = 64
 
@@ -23,7 +22,6 @@ def _typed(value: Number, dtype: torch.dtype) -> Tensor:
 
 
 @real_tensors()
-@temporarily_clear_interpreter_stack()
 def check_identity(
     combine: Function, identity: Sequence[Number], numbers: Sequence[Number], mapped: bool
 ) -> None:

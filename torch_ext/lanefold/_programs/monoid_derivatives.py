@@ -108,7 +108,7 @@ class MonoidDerivatives:
 
     def _lined(self, x: Tensor) -> Tensor:
         if len(self.dims) == 1:
-            x = x[(None,) * (len(self.shape) - x.dim())]
+            x = x.reshape((1,) * (len(self.shape) - x.dim()) + x.shape)
             return x.expand([size if d in self.dims else -1 for d, size in enumerate(self.shape)])
         x = x.expand(self.shape).movedim(self.dims, self.tail)
         return x.unsqueeze(-1).flatten(-1 - len(self.dims))

@@ -30,7 +30,7 @@ def _operands(count: int, tensors: Sequence[Any]) -> Operands:
 def _derive(
     ctx: Any, tensors: Any, given: Sequence[Change], find: Callable[[Any], list[Change]]
 ) -> list[Change]:
-    """Quick products differ from careful ones only by a NaN, which a CPU can look for."""
+    """Finds derivatives with quick products, and again with careful ones if there may be a NaN."""
     kind = MapDerivatives if ctx.call.combine is None else MonoidDerivatives
     derivatives = partial(kind, ctx.call, _operands(ctx.count, tensors), fold)
     if all(readable(x) is not None for x in given if x is not None):
@@ -79,8 +79,8 @@ class _Fold(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, call: Call, count: int, *tensors: Any) -> Any:
         dims, size = _operands(count, in_dims[2:]), info.batch_size
-        # Entries with segments of their own share no kernel's view of the axis. What a call with an
-        # empty list of dims, or `include_initial` and no dim, comes to is for the kernel to say.
+        # Entries run one by one if each has its own offsets. So they do for `dim=()`, whose meaning
+        # depends on the operator, and for `include_initial` with no dim, which is an error.
         unusual = not call.dim and (call.dim is not None or call.options.get("include_initial"))
         if dims.offsets is None and not unusual:
             return tuple(fold_batch(call, _operands(count, tensors), dims, size, fold)), 0

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from lanefold._programs.building import LIMITS, Argument, build
-from lanefold._programs.building import real_tensors as real_tensors
 from lanefold._programs.expressions import Function, Number
 from lanefold._programs.recording import Dtypes, Step, record
 

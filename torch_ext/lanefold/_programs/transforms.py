@@ -53,6 +53,6 @@ def readable(x: Tensor) -> Tensor | None:
 
 
 def split_duals(xs: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor | None]]:
-    """The values of `xs`, then their tangents."""
-    pairs = [forward_ad.unpack_dual(x) for x in xs]
+    """The values of `xs`, then their tangents. A compiled graph does not set the default level."""
+    pairs = [forward_ad.unpack_dual(x, level=0) for x in xs]
     return [pair.primal for pair in pairs], [pair.tangent for pair in pairs]
