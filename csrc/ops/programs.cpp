@@ -50,14 +50,12 @@ std::vector<plan::Dtype> dtypes_named(const c10::IValue& names) {
 // The lock keeps a fork from catching another thread inside the table of programs.
 const plan::Program& find_program(const c10::IValue* members, int results) {
   const std::scoped_lock lock(jit::table_mutex());
-  return plan::Program::of(members[0].toStringRef(), [&]() -> plan::Program {
-    return {members[0].toStringRef(),
-            dtypes_named(members[1]),
-            dtypes_named(members[2]),
-            dtypes_named(members[3]),
-            results,
-            members[4].toBool(),
-            members[5].toBool()};
+  const std::string& source = members[0].toStringRef();
+  const bool commutes = members[4].toBool();
+  const bool wide = members[5].toBool();
+  const auto types = [&](int k) { return dtypes_named(members[k]); };
+  return plan::Program::of(source, [&]() -> plan::Program {
+    return {source, types(1), types(2), types(3), results, commutes, wide};
   });
 }
 

@@ -89,9 +89,7 @@ def _trace(
 def _trace_combine(
     combine: Callable[..., Any], fields: tuple[torch.dtype, ...], several: bool, identity: Any
 ) -> tuple[Any, list[Number], Sequence[Number]]:
-    function, dtypes, numbers, _ = _trace(
-        combine, fields + fields, len(fields) if several else None
-    )
+    function, dtypes, numbers, _ = _trace(combine, fields * 2, len(fields) if several else None)
     if len(dtypes) != len(fields):
         raise ValueError(
             f"combine returns {len(dtypes)} results, but its operands have {len(fields)}"
@@ -139,15 +137,14 @@ def _fold(call: Call, operands: Operands, out: Tensors | None) -> Sequence[Tenso
     outs = None if out is None else _tensors(out, "out")
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
-    rest = call.dim, call.keepdim, operands.inputs, operands.initial
-    rest += operands.flags, operands.offsets
+    tensors = operands.inputs, operands.initial, operands.flags, operands.offsets
+    rest = call.dim, call.keepdim, *tensors
     results: Sequence[Tensor]
     if torch.compiler.is_exporting():
         results = ops._traced.text(call.op, *_as_text(call), *rest, **call.options)
     elif torch.compiler.is_dynamo_compiling():
-        results = ops._traced.default(
-            call.op, call.combine, call.map, call.identity, *rest, **call.options
-        )
+        traced = call.combine, call.map, call.identity
+        results = ops._traced.default(call.op, *traced, *rest, **call.options)
     else:
         results = fold(call, operands)
     return [*copied_into(outs, results[: len(outs)]), *results[len(outs) :]] if outs else results

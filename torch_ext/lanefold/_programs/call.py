@@ -13,6 +13,8 @@ from lanefold._programs.expressions import Function, Number
 from lanefold._programs.identity import check_identity
 from lanefold._programs.source import Program, map_program, monoid_program
 
+Change = Tensor | None  # a gradient or a tangent, with None for zero
+
 _programs: dict[object, Program] = {}
 _run, _run_into = ops._run_program.default, ops._run_program.out
 
@@ -52,9 +54,8 @@ class Call:
         if (program := _programs.get(key)) is None:
             if combine := self.combine:
                 check_identity(combine, self.identity, self.numbers, self.map is not None)
-                program = monoid_program(
-                    combine, self.map, self.identity, self.is_masked(operands), ignore_nan
-                )
+                masked = self.is_masked(operands)
+                program = monoid_program(combine, self.map, self.identity, masked, ignore_nan)
             else:
                 assert self.map is not None
                 program = map_program(self.map, for_nan)
@@ -74,11 +75,8 @@ class Call:
         identity: Sequence[Number] | str = self.identity
         run = _run
         if torch.compiler.is_exporting():  # which has no `outs`
-            run, numbers, identity = (
-                ops._run_program.text,
-                json.dumps(numbers),
-                json.dumps(identity),
-            )
+            run = ops._run_program.text
+            numbers, identity = json.dumps(numbers), json.dumps(identity)
         args = self.op, *program.members, operands.inputs, numbers, self.dim, self.keepdim
         args += operands.initial, operands.flags, operands.offsets, identity
         if outs is None:

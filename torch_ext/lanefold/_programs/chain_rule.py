@@ -18,10 +18,9 @@ from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 from lanefold._programs.batching import batch_first
+from lanefold._programs.call import Change
 from lanefold._programs.expressions import Expr, Number, evaluate, leaves, slopes, walk, where
 from lanefold._programs.transforms import is_followed, split_duals
-
-Change = Tensor | None  # a gradient or a tangent, with None for zero
 
 times: Callable[[Tensor, Tensor], Tensor] = ops._careful_product.default
 

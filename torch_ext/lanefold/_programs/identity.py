@@ -35,33 +35,21 @@ def check_identity(
     random = torch.Generator().manual_seed(0)
     unit = [_typed(value, dtype) for value, dtype in zip(identity, combine.dtypes, strict=True)]
 
-    def draw(sign: int) -> list[Tensor]:
-        drawn = [torch.randint(1, 12, (_SAMPLES,), generator=random) for _ in unit]
-        return [
-            (
-                x % 2
-                if e.dtype == torch.bool
-                else sign * x / 4
-                if e.is_floating_point()
-                else sign * x
-            ).to(e.dtype)
-            for x, e in zip(drawn, unit, strict=True)
-        ]
+    def draw(sign: int, dtype: torch.dtype) -> Tensor:
+        x = torch.randint(1, 12, (_SAMPLES,), generator=random)
+        x = x % 2 if dtype == torch.bool else sign * x
+        return (x / 4 if dtype.is_floating_point else x).to(dtype)
 
     def apply(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[Tensor]:
-        results = evaluate(
-            combine.results, [*left, *right].__getitem__, numbers, torch.device("cpu")
-        )
+        results = evaluate(combine.results, [*left, *right].__getitem__, numbers, unit[0].device)
         return [result.expand(_SAMPLES) for result in results]
 
     strict = len(unit) == 1 and commutes(combine) and not mapped
     for sign in (1, -1) if strict else (1,):
-        x = apply(draw(sign), draw(sign))
+        x = apply(*([draw(sign, e.dtype) for e in unit] for _ in range(2)))
         finite = torch.stack([field.isfinite() for field in x]).all(0)
-        for side, y in (
-            ("combine(identity, x)", apply(unit, x)),
-            ("combine(x, identity)", apply(x, unit)),
-        ):
+        for side, operands in ("identity, x", (unit, x)), ("x, identity", (x, unit)):
+            y = apply(*operands)
             same = [
                 torch.isclose(a, b, 1e-3, 1e-5) if a.is_floating_point() else a == b
                 for a, b in zip(x, y, strict=True)
@@ -78,5 +66,5 @@ def check_identity(
                     )
                 )
                 raise ValueError(
-                    f"{given} is not the identity: for x = {before}, {side} is {after}"
+                    f"{given} is not the identity: for x = {before}, combine({side}) is {after}"
                 )

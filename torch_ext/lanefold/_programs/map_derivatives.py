@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._programs.call import Call, Fold, Operands
-from lanefold._programs.chain_rule import Change, elementwise, total, with_care
+from lanefold._programs.call import Call, Change, Fold, Operands
+from lanefold._programs.chain_rule import elementwise, total, with_care
 from lanefold._programs.expressions import Expr, Function, leaves, slopes, substitute, widened
 from lanefold._programs.source import rounded
 from lanefold._programs.transforms import split_duals
@@ -25,9 +25,8 @@ def built_in(
 ) -> list[Tensor]:
     name, _, overload = op.partition(".")
     given = {key: value for key, value in options.items() if value is not None}
-    results = getattr(getattr(ops, name), overload or "default")(
-        x, dim=dim, keepdim=keepdim, **given
-    )
+    reduction = getattr(getattr(ops, name), overload or "default")
+    results = reduction(x, dim=dim, keepdim=keepdim, **given)
     return [results] if isinstance(results, Tensor) else list(results)
 
 
@@ -75,7 +74,7 @@ class MapDerivatives:
         self.linear = call.op in ("sum", "mean") and not call.options.get("ignore_nan")
         # The gradient of one element may be too small for 16 bits, where that of an input is not.
         self.dtype = call.map.dtypes[0] if call.op in _EXTREMES else widened(call.map.dtypes[0])
-        self.options = {**call.options, "dtype": widened(call.options.get("dtype"))}
+        self.options = {k: widened(x) if k == "dtype" else x for k, x in call.options.items()}
 
     def _mapped(self) -> Tensor:
         [expr], xs = rounded(self.map), self.operands.inputs
@@ -129,13 +128,13 @@ class MapDerivatives:
         if not self.linear:
             mapped = self._mapped().to(self.dtype).expand(self.shape)
             return split_duals(self._reduced(mapped, *self.operands.initial))[1]
-        (inputs, steps), terms = split_duals(self.operands.inputs), []
+        inputs, steps = split_duals(self.operands.inputs)
+        terms = split_duals(self.operands.initial)[1]
         for k, step in enumerate(steps):
             if step is not None and (found := _term(self.map, k, step.dtype, self.careful)):
                 xs = [step.expand(self.shape), *(inputs[j] for j in found[1])]
                 call = replace(self.call, map=found[0], options=self.options)
                 terms += self.fold(call, replace(self.operands, inputs=xs, initial=()))
-        found = total([*terms, *split_duals(self.operands.initial)[1]])
         # The mean of no elements is NaN whatever the inputs, so its tangent is 0.
         [of_zeros] = self._reduced(torch.zeros((), device=self.device).expand(self.shape))
-        return [None if found is None else torch.where(of_zeros.isnan(), 0, found)]
+        return [None if (x := total(terms)) is None else torch.where(of_zeros.isnan(), 0, x)]

@@ -12,15 +12,8 @@ import torch
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._programs.call import Call, Fold, Operands
-from lanefold._programs.chain_rule import (
-    Change,
-    elementwise,
-    needs_no_care,
-    times,
-    total,
-    with_care,
-)
+from lanefold._programs.call import Call, Change, Fold, Operands
+from lanefold._programs.chain_rule import elementwise, needs_no_care, times, total, with_care
 from lanefold._programs.expressions import Expr, Function, slopes, widened
 from lanefold._programs.recurrences import Route, solve
 from lanefold._programs.source import rounded
@@ -62,9 +55,7 @@ def _groups(combine: Function) -> list[list[int]]:
         for j in fields:
             if i in feeds[j]:
                 feeds[j] |= feeds[i]
-    reaches = sorted(
-        {frozenset(fed) for fed in feeds.values()}, key=lambda fed: (len(fed), sorted(fed))
-    )
+    reaches = sorted({*map(frozenset, feeds.values())}, key=lambda fed: (len(fed), sorted(fed)))
     return [[j for j in fields if feeds[j] == fed] for fed in reaches]
 
 
@@ -188,9 +179,9 @@ class MonoidDerivatives:
     def _through_element(self, matrix: Matrix, row: int, vector: Sequence[Change]) -> Change:
         """An element with nothing before it becomes the state as it is."""
         found, own = self._row_times(matrix, row, vector), vector[row]
-        if self._has_before is None or found is own:
+        if (mask := self._has_before) is None or found is own:
             return found
-        return torch.where(self._has_before, *(0 if x is None else x for x in (found, own)))
+        return torch.where(mask, 0 if found is None else found, 0 if own is None else own)
 
     def _recur(
         self,

@@ -13,8 +13,7 @@ from torch.autograd.forward_ad import _set_fwd_grad_enabled
 from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 from lanefold._programs.batching import fold_batch
-from lanefold._programs.call import Call, Operands
-from lanefold._programs.chain_rule import Change, total
+from lanefold._programs.call import Call, Change, Operands
 from lanefold._programs.expressions import Number, loads, widened
 from lanefold._programs.host_compiler import compile_library
 from lanefold._programs.map_derivatives import MapDerivatives, built_in
@@ -71,10 +70,9 @@ class _Fold(torch.autograd.Function):
         # The saved operands are dual, and carry their own tangents through any map.
         with _set_fwd_grad_enabled(True):
             found = _derive(ctx, tensors, steps, lambda derivatives: derivatives.tangents())
-            return tuple(
-                total([torch.zeros_like(y), x]).to(y.dtype) if y.is_floating_point() else None
-                for y, x in zip(results, found, strict=False)
-            )
+            zeros = (torch.zeros_like(y) if y.is_floating_point() else None for y in results)
+            pairs = zip(zeros, found, strict=False)
+            return tuple(z if z is None or x is None else (z + x).to(z.dtype) for z, x in pairs)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, call: Call, count: int, *tensors: Any) -> Any:
@@ -103,28 +101,15 @@ def fold(call: Call, operands: Operands, outs: Sequence[Tensor] | None = None) -
 
 
 def _traced(
-    op: str,
-    combine: str | None,
-    map: str | None,
-    identity: Sequence[Any],
-    dim: Sequence[int] | None,
-    keepdim: bool,
-    inputs: Sequence[Tensor],
-    initial: Sequence[Tensor],
-    flags: Tensor | None,
-    offsets: Tensor | None,
-    **options: Any,
+    op: str, combine: str | None, map: str | None, identity: Any, *args: Any, **options: Any
 ) -> list[Tensor]:
-    (combining, numbers), (mapping, more) = (
-        loads(text) if text else (None, []) for text in (combine, map)
-    )
-    fixed = [
-        x if isinstance(x, Number) else int(x) if isinstance(x, torch.SymInt) else float(x)
-        for x in identity
-    ]
+    (combining, numbers), (mapping, more) = (loads(x) if x else (None, []) for x in (combine, map))
+    dim, keepdim, *operands = args
+    fixed = [int(x) if isinstance(x, torch.SymInt) else x for x in identity]
+    fixed = [x if isinstance(x, Number) else float(x) for x in fixed]
     given = {key: value for key, value in options.items() if value is not None}
     call = Call(op, combining, mapping, numbers + more, fixed, dim, keepdim, given)
-    return list(fold(call, Operands(inputs, initial, flags, offsets)))
+    return list(fold(call, Operands(*operands)))
 
 
 def _fake(op: str, *args: Any, **options: Any) -> list[Tensor]:
@@ -139,9 +124,8 @@ def _fake(op: str, *args: Any, **options: Any) -> list[Tensor]:
     if op == "reduce":
         [like] = built_in("sum", x, dim, keepdim, offsets=offsets)
         return [torch.empty_like(like, dtype=dtype) for dtype in dtypes]
-    like, last = ops.cumsum.state(
-        x, dim and dim[0], None, flags, offsets, **{**options, "return_state": True}
-    )
+    with_state = options | {"return_state": True}
+    like, last = ops.cumsum.state(x, dim and dim[0], None, flags, offsets, **with_state)
     results = [torch.empty_like(like, dtype=dtype) for dtype in dtypes]
     states = [torch.empty_like(last, dtype=widened(dtype)) for dtype in dtypes]
     return results + states if options.get("return_state") else results

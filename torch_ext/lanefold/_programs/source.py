@@ -164,10 +164,8 @@ def _program(
 
 def rounded(function: Function) -> list[Expr]:
     """A map's results, as the tensors that it stands for would hold them."""
-    return [
-        r.to(dtype).to(widened(dtype))
-        for r, dtype in zip(function.results, function.dtypes, strict=True)
-    ]
+    pairs = zip(function.results, function.dtypes, strict=True)
+    return [result.to(dtype).to(widened(dtype)) for result, dtype in pairs]
 
 
 def map_program(function: Function, for_nan: Number | None) -> Program:
@@ -181,9 +179,8 @@ def commutes(combine: Function) -> bool:
     count = len(combine.results)
 
     def swap(leaf: Expr) -> Expr:
-        return (
-            replace(leaf, value=(leaf.value + count) % (2 * count)) if leaf.op == "input" else leaf
-        )
+        other = (leaf.value + count) % (2 * count) if leaf.op == "input" else leaf.value
+        return replace(leaf, value=other)
 
     return substitute(combine.results, swap) == list(combine.results)
 
