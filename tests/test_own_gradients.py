@@ -108,6 +108,14 @@ def test_every_back_end(backend):
     a, b = leaves(RECURRENCE.draw((2, 300)), backend)
     _, h = lanefold.scan(RECURRENCE.combine, (a, b), 1, identity=RECURRENCE.identity)
     compare([h], [lanefold.linear_recurrence(a, b, 1)], [a, b], rtol=1e-4, atol=1e-4)
+    tangents = (
+        torch.func.jvp(f, (a.detach(), b.detach()), (b.detach(), a.detach()))[1]
+        for f in (
+            lambda *xs: lanefold.scan(RECURRENCE.combine, xs, 1, identity=RECURRENCE.identity)[1],
+            partial(lanefold.linear_recurrence, dim=1),
+        )
+    )
+    assert_same(*tangents, rtol=1e-4, atol=1e-4)
 
 
 @in_float64
