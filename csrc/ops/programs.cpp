@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include <sstream>
+
 #include "jit/table_mutex.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
@@ -12,10 +14,8 @@ namespace {
 
 using at::Tensor;
 
-// From `source` to `wide`, the arguments are the members of a `plan::Program`.
 constexpr const char* kRunArguments =
-    "(str op, str source, str[] input_types, str[] number_types, str[] field_types, bool commutes, "
-    "bool wide, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
+    "(str op, str source, str form, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
     "Tensor[] initial, Tensor? flags, Tensor? offsets, Scalar[] identity, *, "
     "bool reverse=False, bool exclusive=False, bool include_initial=False, "
     "bool return_state=False, bool ignore_nan=False, ScalarType? dtype=None, float correction=1, "
@@ -38,25 +38,26 @@ const Operator& find_operator(const std::string& name) {
   return table.at(name);
 }
 
-std::vector<plan::Dtype> dtypes_named(const c10::IValue& names) {
+// `form` has the other members in their order, as in "f16 float / / float boolean / 1 true false".
+// They share one argument because each list in a schema would add 4% to a small call.
+plan::Program program_of(const std::string& source, const std::string& form) {
 #define LF_NAMED(name, type) {#type, plan::Dtype::k##name},
   const std::map<std::string, plan::Dtype> dtypes{LF_DTYPES(LF_NAMED)};
 #undef LF_NAMED
-  std::vector<plan::Dtype> found;
-  for (const c10::IValue& name : names.toListRef()) found.push_back(dtypes.at(name.toStringRef()));
-  return found;
+  plan::Program program{source, {}, {}, {}, 0, false, false};
+  std::istringstream words(form);
+  for (std::vector<plan::Dtype>* list : {&program.inputs, &program.numbers, &program.fields}) {
+    for (std::string word; words >> word && word != "/";) list->push_back(dtypes.at(word));
+  }
+  words >> std::boolalpha >> program.results >> program.commutes >> program.wide;
+  TORCH_CHECK_VALUE(words && !program.fields.empty(), "no program has the form ", form);
+  return program;
 }
 
 // The lock keeps a fork from catching another thread inside the table of programs.
-const plan::Program& find_program(const c10::IValue* members, int results) {
+const plan::Program& find_program(const std::string& source, const std::string& form) {
   const std::scoped_lock lock(jit::table_mutex());
-  const std::string& source = members[0].toStringRef();
-  const bool commutes = members[4].toBool();
-  const bool wide = members[5].toBool();
-  const auto types = [&](int k) { return dtypes_named(members[k]); };
-  return plan::Program::of(source, [&]() -> plan::Program {
-    return {source, types(1), types(2), types(3), results, commutes, wide};
-  });
+  return plan::Program::of(source, [&] { return program_of(source, form); });
 }
 
 // A tensor with the shape that the inputs broadcast to, and one element that nothing reads.
@@ -89,10 +90,11 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   };
 
   const Operator& op = find_operator((next++)->toStringRef());
-  const c10::IValue* const members = std::exchange(next, next + 6);
+  const std::string& source = (next++)->toStringRef();
+  const plan::Program& program = find_program(source, (next++)->toStringRef());
   const std::vector<Tensor> inputs = (next++)->toTensorVector();
   const auto numbers = scalars();
-  Tensor mapped;
+  const Tensor mapped = stand_in(op, program, inputs);
   Request request{mapped};
   if (const c10::IValue& dims = *next++; !dims.isNone()) {
     request.dims = dims.toDimVector();
@@ -115,8 +117,6 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const std::vector<Tensor> outs = has_outs ? next->toTensorVector() : std::vector<Tensor>();
   for (const Tensor& out : outs) request.outs.push_back(&out);
 
-  const plan::Program& program = find_program(members, static_cast<int>(identities.size()));
-  mapped = stand_in(op, program, inputs);
   const bool own = op.typing == Typing::kOwn;
   TORCH_CHECK(numbers.size() == program.numbers.size() &&
                   std::cmp_equal(identities.size(), program.results) &&

@@ -39,12 +39,13 @@ def include_dir() -> str:
 
 
 def _tensors(xs: Any, name: str) -> Sequence[Tensor]:
-    tensors = (xs,) if isinstance(xs, Tensor) else xs
-    if not isinstance(tensors, (tuple, list)) or not all(isinstance(x, Tensor) for x in tensors):
+    if isinstance(xs, Tensor):
+        return (xs,)
+    if not isinstance(xs, (tuple, list)) or not all(isinstance(x, Tensor) for x in xs):
         raise TypeError(f"{name} must be a tensor or a tuple of tensors")
-    if not 1 <= len(tensors) <= MOST_TENSORS:
-        raise ValueError(f"{name} has {len(tensors)} tensors, but may have 1 to {MOST_TENSORS}")
-    return tensors
+    if not 1 <= len(xs) <= MOST_TENSORS:
+        raise ValueError(f"{name} has {len(xs)} tensors, but may have 1 to {MOST_TENSORS}")
+    return xs
 
 
 def _dtypes(tensors: Sequence[Tensor]) -> tuple[torch.dtype, ...]:

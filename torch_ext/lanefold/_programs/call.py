@@ -71,18 +71,18 @@ class Call:
             drops_nan = self.combine is not None or not (dtype is None or dtype.is_floating_point)
             options = {**options, "ignore_nan": not drops_nan}
         program = self._program(operands, drops_nan)
-        numbers: Sequence[Number] | str = [self.numbers[k] for k in program.numbers]
+        numbers: Any = program.numbers and [self.numbers[k] for k in program.numbers]
         identity: Sequence[Number] | str = self.identity
         run = _run
         if torch.compiler.is_exporting():  # which has no `outs`
             run = ops._run_program.text
             numbers, identity = json.dumps(numbers), json.dumps(identity)
-        args = self.op, *program.members, operands.inputs, numbers, self.dim, self.keepdim
-        args += operands.initial, operands.flags, operands.offsets, identity
+        args = self.op, program.source, program.form, operands.inputs, numbers, self.dim
+        rest = self.keepdim, operands.initial, operands.flags, operands.offsets, identity
         if outs is None:
-            results: list[Tensor] = run(*args, **options)
+            results: list[Tensor] = run(*args, *rest, **options)
             return results
-        states = _run_into(*args, **options, out=outs)
+        states = _run_into(*args, *rest, **options, out=outs)
         torch.autograd.graph.increment_version(outs)
         return [*outs, *states]
 

@@ -112,11 +112,11 @@ def _traced(
     return list(fold(call, Operands(*operands)))
 
 
-def _fake(op: str, *args: Any, **options: Any) -> list[Tensor]:
+def _fake(op: str, source: str, form: str, *args: Any, **options: Any) -> list[Tensor]:
     """The built-in operators know the shapes."""
-    fields, (inputs, _, dim, keepdim, initial, flags, offsets, identity) = args[3], args[6:]
+    inputs, _, dim, keepdim, initial, flags, offsets, identity = args
     by_name = {name: dtype for dtype, name in TYPES.items()}
-    shape, dtypes = Operands(inputs).shape(), [by_name[name] for name in fields]
+    shape, dtypes = Operands(inputs).shape(), [by_name[name] for name in form.split("/")[2].split()]
     if not identity:
         x, seed = inputs[0].new_empty(shape, dtype=dtypes[0]), next(iter(initial), None)
         return built_in(op, x, dim, keepdim, initial=seed, where=flags, offsets=offsets, **options)
@@ -133,9 +133,9 @@ def _fake(op: str, *args: Any, **options: Any) -> list[Tensor]:
 
 def _run_saved(run: Any, op: str, source: str, *args: Any, **options: Any) -> Any:
     """Programs that earlier releases exported hold nothing but the source of their functions."""
-    types = [re.findall(r"\w+", x) for x in re.findall(r"using \w+ = \w+<(.*)>;", source)]
-    flags = [f"{name} = true;" in source for name in ("kCommutes", "kWide")]
-    return run(op, source, *types, *flags, *args, **options)
+    lists = re.findall(r"using \w+ = \w+<(.*)>;", source.replace(",", ""))
+    constants = re.findall(r"LF_CONST \w+ \w+ = (\w+);", source)
+    return run(op, source, " / ".join([*lists, " ".join(constants)]), *args, **options)
 
 
 def _reading_text(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,7 +161,7 @@ _traced_schema = (
     "bool? ignore_nan=None, ScalarType? dtype=None, float? correction=None, float? ord=None"
     ") -> Tensor[]"
 )
-_saved_schema = re.sub(r"_program\(.*bool wide", "(str op, str program", _run_schema)
+_saved_schema = _run_schema.replace("_program(str op, str source, str form", "(str op, str program")
 # torch.export cannot save a Scalar[] that is empty or mixed, so each overload `text` takes JSON.
 for _schema in (_traced_schema, _saved_schema, _run_schema):
     _text = _schema.replace("(", ".text(", 1).replace("Scalar[]", "str")

@@ -54,7 +54,8 @@ MOST_NUMBERS = 16
 
 @dataclass(frozen=True)
 class Program:
-    members: tuple[object, ...]  # those of plan::Program, as `_run_program` takes them
+    source: str
+    form: str  # the other members of a plan::Program; see csrc/ops/programs.cpp
     numbers: tuple[int, ...]  # which of a call's numbers it takes
 
 
@@ -159,7 +160,8 @@ def _program(
         f"  LF_CONST bool kWide = {str(wide).lower()};\n"
         f"{functions}}};\n"
     )
-    return Program((source, *types, commutes, wide), tuple(leaf.value for leaf in numbers))
+    form = " / ".join([*map(" ".join, types), f"{results} {commutes} {wide}".lower()])
+    return Program(source, form, tuple(leaf.value for leaf in numbers))
 
 
 def rounded(function: Function) -> list[Expr]:
