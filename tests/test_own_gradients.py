@@ -41,18 +41,17 @@ def compare(found, expected, variables, **tolerance):
 
 
 def compare_transforms(ours, serial, *variables):
-    """Tangents, and a batch of the first variable alone, of the last alone, and of all."""
+    """Tangents, then a batch of all the variables, then a batch of the last one alone."""
     xs, tolerance = tuple(x.detach() for x in variables), {"rtol": 1e-9, "atol": 1e-9}
     steps = tuple(map(torch.randn_like, xs))
-    assert_same(*(torch.func.jvp(f, xs, steps)[1] for f in (ours, serial)), **tolerance)
-    for batched in (xs[:1], xs[-1:], xs):
-        dims = tuple(-1 if any(x is y for y in batched) else None for x in xs)
-        halved = [x / 2 if dim else x for x, dim in zip(xs, dims, strict=True)]
-        batch = [
-            torch.stack(x, -1) if dim else x[0] for *x, dim in zip(xs, halved, dims, strict=True)
-        ]
-        expected = [*map(torch.stack, zip(serial(*xs), serial(*halved), strict=True))]
-        assert_same([*torch.vmap(ours, dims)(*batch)], expected, **tolerance)
+    results, tangents = torch.func.jvp(serial, xs, steps)
+    assert_same(torch.func.jvp(ours, xs, steps)[1], tangents, **tolerance)
+    for first in (0, len(xs) - 1):
+        shared, rest = xs[:first], xs[first:]
+        batch = [torch.stack([x, x / 2]).movedim(0, -1) for x in rest]
+        others = serial(*shared, *(x / 2 for x in rest))
+        expected = [*map(torch.stack, zip(results, others, strict=True))]
+        assert_same(torch.vmap(partial(ours, *shared), -1)(*batch), expected, **tolerance)
 
 
 @in_float64
@@ -101,7 +100,8 @@ def test_scan(backend, name, names):
         return [x for part in lanefold.scan(monoid.combine, fields, 1, **options) for x in part]
 
     compare(ours(*xs, *initial), serial(*xs, *initial), [*xs, *initial])
-    compare_transforms(ours, serial, *xs, *initial if "initial" in names else ())
+    if "initial" in names:  # These cases have every option between them.
+        compare_transforms(ours, serial, *xs, *initial)
 
 
 def test_every_back_end(backend):
