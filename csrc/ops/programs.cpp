@@ -1,7 +1,9 @@
-// torch.ops.lanefold._run: a fold with a user's program. Python traces that, and differentiates it.
+// `_run_program`: a fold with a user's program, which Python has traced and will differentiate.
 #include <ATen/ExpandUtils.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
+
+#include <sstream>
 
 #include "jit/table_mutex.h"
 #include "ops/devices.h"
@@ -13,7 +15,7 @@ namespace {
 using at::Tensor;
 
 constexpr const char* kRunArguments =
-    "(str op, str program, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
+    "(str op, str source, str form, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
     "Tensor[] initial, Tensor? flags, Tensor? offsets, Scalar[] identity, *, "
     "bool reverse=False, bool exclusive=False, bool include_initial=False, "
     "bool return_state=False, bool ignore_nan=False, ScalarType? dtype=None, float correction=1, "
@@ -36,10 +38,26 @@ const Operator& find_operator(const std::string& name) {
   return table.at(name);
 }
 
+// `form` has the other members in their order, as in "f16 float / / float boolean / 1 true false".
+// They share one argument because each list in a schema would add 4% to a small call.
+plan::Program program_of(const std::string& source, const std::string& form) {
+#define LF_NAMED(name, type) {#type, plan::Dtype::k##name},
+  const std::map<std::string, plan::Dtype> dtypes{LF_DTYPES(LF_NAMED)};
+#undef LF_NAMED
+  plan::Program program{source, {}, {}, {}, 0, false, false};
+  std::istringstream words(form);
+  for (std::vector<plan::Dtype>* list : {&program.inputs, &program.numbers, &program.fields}) {
+    for (std::string word; words >> word && word != "/";) list->push_back(dtypes.at(word));
+  }
+  words >> std::boolalpha >> program.results >> program.commutes >> program.wide;
+  TORCH_CHECK_VALUE(words && !program.fields.empty(), "no program has the form ", form);
+  return program;
+}
+
 // The lock keeps a fork from catching another thread inside the table of programs.
-const plan::Program& find_program(const std::string& source) {
+const plan::Program& find_program(const std::string& source, const std::string& form) {
   const std::scoped_lock lock(jit::table_mutex());
-  return plan::Program::of(source);
+  return plan::Program::of(source, [&] { return program_of(source, form); });
 }
 
 // A tensor with the shape that the inputs broadcast to, and one element that nothing reads.
@@ -72,7 +90,8 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   };
 
   const Operator& op = find_operator((next++)->toStringRef());
-  const plan::Program& program = find_program((next++)->toStringRef());
+  const std::string& source = (next++)->toStringRef();
+  const plan::Program& program = find_program(source, (next++)->toStringRef());
   const std::vector<Tensor> inputs = (next++)->toTensorVector();
   const auto numbers = scalars();
   const Tensor mapped = stand_in(op, program, inputs);
@@ -111,18 +130,17 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 
   const Tensors results = execute(Call(op, request));
   torch::jit::drop(*stack, count);
-  // `_run.out` returns only the states.
+  // The overload `out` returns only the states.
   stack->emplace_back(at::TensorList(results).slice(outs.size()).vec());
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lanefold, library) {
-  library.def(torch::schema((std::string("_run") + kRunArguments + ") -> Tensor[]").c_str()),
-              {at::Tag::pt2_compliant_tag});
-  library.def(
-      (std::string("_run.out") + kRunArguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
-  for (const char* name : {"_run", "_run.out"}) {
+  const std::string arguments = kRunArguments;
+  library.def(("_run_program" + arguments + ") -> Tensor[]").c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(("_run_program.out" + arguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
+  for (const char* name : {"_run_program", "_run_program.out"}) {
     for (const Backend& backend : kBackends) {
       library.impl(name,
                    torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunction<run>()));

@@ -1,7 +1,7 @@
 """One call of `scan`, `reduce` or `map_reduce`, from its traced functions to the kernels."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,10 @@ from lanefold._programs.expressions import Function, Number
 from lanefold._programs.identity import check_identity
 from lanefold._programs.source import Program, map_program, monoid_program
 
+Change = Tensor | None  # a gradient or a tangent, with None for zero
+
 _programs: dict[object, Program] = {}
-_run, _run_into = ops._run.default, ops._run.out
+_run, _run_into = ops._run_program.default, ops._run_program.out
 
 
 @dataclass(slots=True)
@@ -26,6 +28,10 @@ class Operands:
     flags: Tensor | None = None  # a scan's `reset`, or a built-in reduction's `where`
     offsets: Tensor | None = None
 
+    def shape(self) -> torch.Size:
+        shape: torch.Size = torch.broadcast_tensors(*self.inputs)[0].shape
+        return shape
+
 
 @dataclass(slots=True)
 class Call:
@@ -36,7 +42,7 @@ class Call:
     identity: Sequence[Number]
     dim: Sequence[int] | None
     keepdim: bool
-    options: dict[str, Any]  # keywords of torch.ops.lanefold._run
+    options: dict[str, Any]  # keywords of torch.ops.lanefold._run_program
 
     def is_masked(self, operands: Operands) -> bool:
         assert self.combine is not None
@@ -48,9 +54,8 @@ class Call:
         if (program := _programs.get(key)) is None:
             if combine := self.combine:
                 check_identity(combine, self.identity, self.numbers, self.map is not None)
-                program = monoid_program(
-                    combine, self.map, self.identity, self.is_masked(operands), ignore_nan
-                )
+                masked = self.is_masked(operands)
+                program = monoid_program(combine, self.map, self.identity, masked, ignore_nan)
             else:
                 assert self.map is not None
                 program = map_program(self.map, for_nan)
@@ -66,26 +71,21 @@ class Call:
             drops_nan = self.combine is not None or not (dtype is None or dtype.is_floating_point)
             options = {**options, "ignore_nan": not drops_nan}
         program = self._program(operands, drops_nan)
-        numbers: Sequence[Number] | str = [self.numbers[k] for k in program.numbers]
+        numbers: Any = program.numbers and [self.numbers[k] for k in program.numbers]
         identity: Sequence[Number] | str = self.identity
         run = _run
         if torch.compiler.is_exporting():  # which has no `outs`
-            run, numbers, identity = ops._run.text, json.dumps(numbers), json.dumps(identity)
-        args = (
-            self.op,
-            program.source,
-            operands.inputs,
-            numbers,
-            self.dim,
-            self.keepdim,
-            operands.initial,
-            operands.flags,
-            operands.offsets,
-            identity,
-        )
+            run = ops._run_program.text
+            numbers, identity = json.dumps(numbers), json.dumps(identity)
+        args = self.op, program.source, program.form, operands.inputs, numbers, self.dim
+        rest = self.keepdim, operands.initial, operands.flags, operands.offsets, identity
         if outs is None:
-            results: list[Tensor] = run(*args, **options)
+            results: list[Tensor] = run(*args, *rest, **options)
             return results
-        states = _run_into(*args, **options, out=outs)
+        states = _run_into(*args, *rest, **options, out=outs)
         torch.autograd.graph.increment_version(outs)
         return [*outs, *states]
+
+
+# Runs a call with its derivatives. Those are made of further calls, so they are handed this.
+Fold = Callable[[Call, Operands], Sequence[Tensor]]
