@@ -12,7 +12,6 @@ namespace lanefold::plan {
 struct Program {
   // Each source is described once, and its program lasts as long as the process.
   static const Program& of(const std::string& source, const std::function<Program()>& describe);
-  static const Program& of(const std::string& source);
 
   std::string source;  // defines `UserProgram`, which the members below must agree with
   std::vector<Dtype> inputs;

@@ -84,7 +84,10 @@ const Program& stand_in_for(const Program& program) {
     function("combine(Values<L, Fields> a, Values<L, Fields> b)", combine_body(program));
   }
   out << "};\n";
-  return Program::of(out.str());
+  Program stand_in = program;
+  stand_in.source = out.str();
+  stand_in.numbers.clear();
+  return Program::of(stand_in.source, [&] { return stand_in; });
 }
 
 }  // namespace
