@@ -80,6 +80,7 @@ constexpr plan::Dtype loop_dtype(plan::Fold fold, plan::Dtype element, bool wrap
   using plan::Fold;
   if (!plan::is_floating(plan::part_of(element))) return wrapped ? plan::Dtype::kLong : element;
   const bool is_rare = fold == Fold::kUnboundedRecurrence || fold == Fold::kUnboundedAdjoint ||
+                       fold == Fold::kScaledCumprod || fold == Fold::kScaledRecurrence ||
                        (wrapped && plan::job_of(fold) == plan::Job::kReduce);
   return is_rare && plan::size_of(element) == 2 ? plan::Dtype::kFloat : element;
 }

@@ -38,6 +38,16 @@ constexpr i64 kGroupsPerThread = 8;
 // Flags that are made from offsets take a byte of their buffer for each position.
 constexpr i64 kMostFlags = 16 << 10;
 
+// The fold whose loops serve the problem. An opaque state needs a product with no end to its range.
+plan::Fold fold_of(const plan::Problem& problem) {
+  using plan::Fold;
+  if (problem.opaque == 0) return problem.fold;
+  if (problem.fold == Fold::kRecurrence) return Fold::kScaledRecurrence;
+  const bool scales =
+      problem.fold == Fold::kCumprod && accepts(plan::Takes::kFloating, problem.element);
+  return scales ? Fold::kScaledCumprod : problem.fold;
+}
+
 const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment, bool gathered) {
   const bool wrapped =
       problem.is_scan() ? problem.is_segmented() && !by_segment : problem.is_masked();
@@ -45,10 +55,11 @@ const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment, boo
   const InstructionSet& set = instruction_set();
   const auto find = problem.is_scan() ? set.scan : set.reduce;
   const Kernels& kernels =
-      find(problem.fold, problem.element, wrapped && problem.program == nullptr);
-  const bool outgrown = ((kernels.laws & (kIndexed | kScaled)) || problem.counts) &&
-                        kernels.index_bytes == 4 &&
-                        problem.length() > plan::narrow_index_reach(kernels.laws);
+      find(fold_of(problem), problem.element, wrapped && problem.program == nullptr);
+  // Opaque states may be merged into one of any length.
+  const bool outgrown =
+      ((kernels.laws & (kIndexed | kScaled)) || problem.counts) && kernels.index_bytes == 4 &&
+      (problem.length() > plan::narrow_index_reach(kernels.laws) || problem.opaque != 0);
   const Dtype wide = plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong;
   if (problem.program == nullptr) return outgrown ? find(problem.fold, wide, wrapped) : kernels;
   // A program's values take the same lanes as the monoid's.
@@ -59,6 +70,13 @@ const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment, boo
 }
 
 }  // namespace
+
+// A state is a struct of vectors whose lanes all have one size.
+plan::StateLayout state_layout(const plan::Problem& problem) {
+  const Kernels& kernels = choose_kernels(problem, /*by_segment=*/false, /*gathered=*/false);
+  return {plan::word_dtype(problem.element, kernels.index_bytes),
+          kernels.state_bytes / kernels.lanes / kernels.index_bytes};
+}
 
 Partition::Partition(const plan::Problem& problem)
     : problem(problem),
@@ -74,7 +92,7 @@ Partition::Partition(const plan::Problem& problem)
                                          : std::clamp(length * problem.inner() / 8, kChunkElements,
                                                       4 * kChunkElements);
   const i64 least = std::max({elements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
-  const bool serial = (kernels.laws & kSerial) && problem.is_scan();
+  const bool serial = ((kernels.laws & kSerial) && problem.is_scan()) || is_one_chunk_of_many();
   chunk = serial ? length : round_up(ceil_div(length, ceil_div(length, least)), kWholeRuns);
   chunks = ceil_div(length, chunk);
   choose_across();

@@ -21,6 +21,9 @@ struct Group {
   i64 states;
 };
 
+// How the loops store the problem's opaque states.
+plan::StateLayout state_layout(const plan::Problem& problem);
+
 class Partition {
  public:
   explicit Partition(const plan::Problem& problem);
@@ -55,6 +58,10 @@ class Partition {
   bool split;
 
   bool one_state_per_line() const { return ordered_ && !columns; }
+
+  // Whether the whole axis is one chunk of a longer scan that must not step down. Its opaque seed
+  // is then the carry of the chunks before, so its last result is exactly the next call's carry.
+  bool is_one_chunk_of_many() const { return problem.opaque != 0 && (kernels.laws & kMonotone); }
 
   // Whether a row that fits one block is scanned with no state in memory.
   bool rows_stand_alone() const {

@@ -137,7 +137,8 @@ class Span {
     }
     if (first == 0) {
       walker.start(group, segment_, &carry);
-      walker.scan(group, begin_, start_of(++first), &carry, nullptr);
+      if (!partition_.is_one_chunk_of_many())
+        walker.scan(group, begin_, start_of(++first), &carry, nullptr);
     }
     if (kernels.laws & kExact) {
       walker.scan(group, start_of(first), start_of(last), &carry, nullptr);
@@ -185,10 +186,20 @@ void run_by_segment(const Partition& partition) {
   }
 }
 
+void merge_states(const Partition& partition) {
+  for_each_task(partition, partition.groups, [&](Walker& walker, i64 index) {
+    const Group group = partition.group(index);
+    walker.start(group, 0, &walker.total());
+    walker.append_opaque(kInput, group, &walker.total());
+    walker.finish(group, 0, &walker.total());
+  });
+}
+
 }  // namespace
 
 void run(const plan::Problem& problem) {
   const Partition partition(problem);
+  if (problem.merges()) return merge_states(partition);
   if (partition.by_segment) return run_by_segment(partition);
   partition.split ? Span(partition).split() : Span(partition).stream();
 }

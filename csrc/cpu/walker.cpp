@@ -214,8 +214,36 @@ Plane Walker::end_plane(Operand operand, Window window) {
   return plane;
 }
 
+void Walker::copy_opaque(Operand operand, const Group& group, i64 number, std::byte* states) {
+  const i64 lanes = partition_.one_state_per_line() ? 1 : kernels_.lanes;
+  const int bytes = kernels_.index_bytes;
+  const Window first = end_window(operand, group, number);
+  for (i64 layer = 0; layer < group.layers; ++layer) {
+    for (i64 line = 0; line < group.lines; line += lanes, states += kernels_.state_bytes) {
+      const i64 offset = layer * partition_.layers.stride[operand] + line * first.step;
+      // Each row of these two windows is one field.
+      Window to{states, kernels_.lanes, 1};
+      Window from{first.data + offset * bytes, 1, first.step};
+      if (operand == kState) std::swap(to, from);
+      copy_window(to, from, problem_.state_words, std::min(lanes, group.lines - line), bytes);
+    }
+  }
+}
+
+void Walker::append_opaque(Operand operand, const Group& group, void* states) {
+  kernels_.clear(&running(), group.states);
+  for (i64 number = 0; number < problem_.segments; ++number) {
+    copy_opaque(operand, group, number, running().bytes);
+    kernels_.merge(states, &running(), group.states);
+  }
+}
+
 void Walker::start(const Group& group, i64 segment, void* states) {
-  if (!problem_.has(kSeed)) return kernels_.clear(states, group.states);
+  if (!problem_.has(kSeed) || problem_.is_opaque(kSeed)) {
+    kernels_.clear(states, group.states);
+    if (problem_.has(kSeed)) append_opaque(kSeed, group, states);
+    return;
+  }
   const Window from = end_window(kSeed, group, segment);
   Plane& plane = block_.plane[kSeed] = end_plane(kSeed, from);
   if (partition_.staged[kSeed]) {
@@ -226,8 +254,10 @@ void Walker::start(const Group& group, i64 segment, void* states) {
   kernels_.seed(block_, states);
 }
 
-void Walker::finish(const Group& group, i64 segment, const void* states) {
-  if (problem_.is_scan() && !problem_.has(kState)) return;
+void Walker::finish(const Group& group, i64 segment, void* states) {
+  if (problem_.has(kState) && problem_.is_opaque(kState))
+    copy_opaque(kState, group, 0, static_cast<std::byte*>(states));
+  if (problem_.is_scan() && (!problem_.has(kState) || problem_.is_opaque(kState))) return;
   const auto for_each_end = [&](auto visit) {
     problem_.is_scan() ? visit(kState) : for_each_result(visit);
   };

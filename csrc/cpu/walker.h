@@ -16,7 +16,9 @@ class Walker {
   // These take the group's positions in [begin, end). See `Kernels` for the states.
   void fold(const Group& group, i64 begin, i64 end, void* states);
   void scan(const Group& group, i64 begin, i64 end, void* states, const void* carries);
-  void finish(const Group& group, i64 segment, const void* states);
+  void finish(const Group& group, i64 segment, void* states);
+  // Appends the opaque states that an operand has for each line. This overwrites `running`.
+  void append_opaque(Operand operand, const Group& group, void* states);
 
   // Room for the caller's states. The walker touches it only when it is passed to the above.
   GroupStates& total() { return workspace_->total; }
@@ -48,6 +50,8 @@ class Walker {
   std::byte* spare_buffer() { return workspace_->spare.bytes; }
   Window window(Operand operand, const Group& group, i64 place) const;
   Window end_window(Operand operand, const Group& group, i64 segment) const;
+  // Copies between the group's states and one opaque state of each of its lines.
+  void copy_opaque(Operand operand, const Group& group, i64 number, std::byte* states);
   // For the loops that seed and finish states.
   void shape_ends(const Group& group);
   Plane end_plane(Operand operand, Window window);

@@ -17,7 +17,7 @@ constexpr const char* kDtypeNames[] = {LF_DTYPES(LF_FIRST_WORD)};
 constexpr const char* kOperandNames[] = {"Input",  "First", "Second", "State",  "Gain",
                                          "Weight", "Flags", "Seed",   "Offsets"};
 constexpr const char* kAccessNames[] = {"kAbsent", "kAlong",    "kAcross",    "kFlat", "kUnaligned",
-                                        "kDirect", "kConstant", "kImmediate", "kEnds"};
+                                        "kDirect", "kConstant", "kImmediate", "kEnds", "kOpaque"};
 constexpr const char* kImageNames[] = {"kPaddedRows", "kWideColumns", "kDense"};
 constexpr const char* kScheduleNames[] = {"kStream", "kSplit", "kRescan", "kSinglePass"};
 

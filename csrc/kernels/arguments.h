@@ -34,6 +34,7 @@ enum Access : u8 {
   kConstant,   // it is the same all along a line, or in a reduction all through a pack
   kImmediate,  // it is one number, which comes in the arguments
   kEnds,       // it has one element for each line, or for each segment of a line
+  kOpaque,     // it holds the monoid's own states, as they lie in registers
 };
 
 // How a tile lies in shared memory. See kernels/stage.h.
@@ -79,7 +80,7 @@ struct Geometry {
   i64 items;      // for `kDense`: the positions of a thread's run,
   Divisor span;   // those of a tile,
   Divisor inner;  // and the lines that are interleaved
-  i64 segments;
+  i64 segments;   // or the opaque states that each line has
 
   // See `Finish`. The parameter comes as the bits of a Value.
   i64 parameter;

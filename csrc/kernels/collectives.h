@@ -83,7 +83,7 @@ struct Carries<Segmented<M>, kLevels> {
   static LF_FN State start(Carries carries) { return {Inner::start(carries.inner), 0}; }
   static LF_FN State apply(Carries carries, State state) {
     return {choose(state.headed != 0, state.inner, Inner::apply(carries.inner, state.inner)),
-            state.headed};
+            carries.headed ? 1 : state.headed};
   }
 };
 

@@ -47,6 +47,65 @@ struct End {
   }
 };
 
+// An operand that carries a fold from one call to another: a seed or a state. It holds a value,
+// which seeds a fold as its first element would.
+template <class C, class P>
+struct Carry {
+  using M = typename C::Monoid;
+  using State = typename M::State;
+  using Index = typename C::Index;
+
+  static LF_FN State load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
+                          Index segment) {
+    if (!P::kPresent) return M::identity();
+    return seeded<M>(End<C, P>::load(buffers, args, line, segment));
+  }
+
+  // For N adjacent lines.
+  template <class X, int N>
+  static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, Index segment,
+                          Array<State, N> /*totals*/, Array<X, N> values) {
+    End<C, P>::store(buffers, args, line, segment, values);
+  }
+};
+
+// An opaque operand holds the states themselves.
+template <class C, class T, Operand kOperand>
+struct Carry<C, Port<T, kOperand, kOpaque, 1>> {
+  using P = Port<T, kOperand, kOpaque, 1>;
+  using M = typename C::Monoid;
+  using State = typename M::State;
+  using Index = typename C::Index;
+
+  static LF_FN LF_GLOBAL State* at(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
+                                   Index number) {
+    return reinterpret_cast<LF_GLOBAL State*>(data_of<P>(buffers) +
+                                              End<C, P>::offset(args, line, number));
+  }
+
+  // Appends all of a line's states to `total`, in order.
+  static LF_FN State append(State total, Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                            Index line) {
+    LF_NO_UNROLL
+    for (Index number = 0; number < args.geometry.segments; ++number) {
+      total = M::combine(total, *at(buffers, args, line, number));
+    }
+    return total;
+  }
+
+  static LF_FN State load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
+                          Index /*segment*/) {
+    return append(M::identity(), buffers, args, line);
+  }
+
+  template <class X, int N>
+  static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
+                          Index /*segment*/, Array<State, N> totals, Array<X, N> /*values*/) {
+    LF_UNROLL
+    for (int k = 0; k < N; ++k) *at(buffers, args, line + k, 0) = totals.at[k];
+  }
+};
+
 template <class C>
 struct Ends {
   using M = typename C::Monoid;
@@ -62,8 +121,7 @@ struct Ends {
 
   static LF_FN State seed(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
                           Index segment) {
-    if (!C::Seed::kPresent) return M::identity();
-    return seeded<M>(End<C, typename C::Seed>::load(buffers, args, line, segment));
+    return Carry<C, typename C::Seed>::load(buffers, args, line, segment);
   }
 
   // Writes the results of N adjacent lines, from totals that include their seeds.
@@ -81,7 +139,23 @@ struct Ends {
     }
     End<C, typename C::First>::store(buffers, args, line, segment, first);
     End<C, typename C::Second>::store(buffers, args, line, segment, second);
-    End<C, typename C::State>::store(buffers, args, line, segment, first);
+    Carry<C, typename C::State>::store(buffers, args, line, segment, totals, first);
+  }
+};
+
+// Merges the opaque states that other calls have folded. Each thread takes one line.
+template <class C>
+struct MergeStates {
+  using Index = typename C::Index;
+  struct Shared {};
+
+  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& /*shared*/,
+                        u32 tid, u32 block) {
+    const Index line = static_cast<Index>(block) * C::kThreads + static_cast<Index>(tid);
+    if (line >= args.geometry.lines) return;
+    const Array<typename C::Monoid::State, 1> total{{Carry<C, typename C::Input>::append(
+        Ends<C>::seed(buffers, args, line, 0), buffers, args, line)}};
+    Ends<C>::deliver(buffers, args, line, 0, total);
   }
 };
 

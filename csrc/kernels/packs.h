@@ -156,7 +156,10 @@ template <class V>
 LF_FN Pair<V> as_value(Pair<V> parts, Pair<V> /*type*/) {
   return parts;
 }
-LF_FN i32 as_value(Pair<i32> truths, i32 /*type*/) { return truths.x | truths.y; }
+template <class V>
+LF_FN V as_value(Pair<V> truths, V /*type*/) {
+  return truths.x | truths.y;
+}
 
 template <class Element, class Value, class T, int N>
 LF_FN Value element_of(Pack<Pair<T>, N> pack, int k) {

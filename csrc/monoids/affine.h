@@ -48,7 +48,8 @@ LF_FN Pair<V> conjugate(Pair<V> z) {
   return {z.x, -z.y};
 }
 
-// Ways to hold a product of gains, and to apply it.
+// Ways to hold a product of gains, and to apply it. A plain product could overflow along a line, so
+// the CPU's running state drops it. A scaled one is kept, and can be handed to another shard.
 template <class N, class I>
 struct PlainGain {
   using State = N;
@@ -56,13 +57,15 @@ struct PlainGain {
   static LF_FN N lift(N gain) { return gain; }
   static LF_FN N combine(N a, N b) { return times(a, b); }
   static LF_FN N apply(N gain, N h, N bias) { return times_plus(gain, h, bias); }
+  static LF_FN N settled(N /*gain*/) { return number(1, N{}); }
 };
 
 template <class V, class I>
 struct ScaledGain {
   using Product = ScaledProduct<V, I, false>;
   using State = typename Product::State;
-  LF_CONST int kLaws = kScaled;
+  LF_CONST int kLaws = kScaled | kSerial;
+  static LF_FN State settled(State gain) { return gain; }
   static LF_FN State lift(V gain) { return Product::lift(gain, I{}); }
   static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
   static LF_FN V apply(State gain, V h, V bias) {
@@ -74,7 +77,8 @@ template <class V, class I>
 struct ScaledGain<Pair<V>, I> {
   using Product = ComplexProduct<V, I, V>;
   using State = typename Product::State;
-  LF_CONST int kLaws = kScaled;
+  LF_CONST int kLaws = kScaled | kSerial;
+  static LF_FN State settled(State gain) { return gain; }
   static LF_FN State lift(Pair<V> gain) { return Product::lift(gain, I{}); }
   static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
   static LF_FN Pair<V> apply(State gain, Pair<V> h, Pair<V> bias) {
@@ -100,7 +104,7 @@ struct Affine {
   }
   static LF_FN Results<N> finish(State s, Finish<N> /*how*/) { return {s.bias, s.bias}; }
 
-  static LF_FN State settled(State s) { return {identity().gain, s.bias}; }
+  static LF_FN State settled(State s) { return {Gain::settled(s.gain), s.bias}; }
   // No product of the gains may underflow. Half of the range is left for those products to grow in,
   // and half for the elements that they multiply.
   template <int kCount>

@@ -55,11 +55,7 @@ struct ComplexProduct {
                       a.exponent + b.exponent);
   }
 
-  static LF_FN Results<Value> finish(State s, Finish<Value> how) {
-    if (how.variant) {
-      const Value fraction{D::rounded(s.real), D::rounded(s.imaginary)};
-      return {fraction, {shown_exponent(binade(fraction), s.exponent), V{}}};
-    }
+  static LF_FN Results<Value> finish(State s, Finish<Value> /*how*/) {
     const Value result{scaled(D::rounded(s.real), s.exponent),
                        scaled(D::rounded(s.imaginary), s.exponent)};
     return {result, result};

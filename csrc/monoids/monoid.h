@@ -47,7 +47,7 @@ template <class V>
 struct Finish {
   // The count for a mean, the degrees of freedom for a variance, the order for a norm, else 1.
   Part<V> parameter;
-  bool variant;  // a standard deviation, not a variance; a product's fraction and exponent
+  bool variant;  // a standard deviation, not a variance
   bool counts;   // whether `parameter` is only a correction, to take off the count of `Masked`
 };
 

@@ -44,13 +44,6 @@ LF_FN V scaled(V x, I exponent) {
   return x * power_of_two<V>(power >> 1) * power_of_two<V>(power - (power >> 1));
 }
 
-// The exponent of a fraction of this binade. Beside zero, infinity or NaN it is 0, whatever the
-// grouping has left it.
-template <class V, class I>
-LF_FN V shown_exponent(V size, I exponent) {
-  return size == V{} ? V{} : if_finite(size, convert<V>(exponent), V{});
-}
-
 // A floating product as fraction x 2^exponent, whose range has no end. `kWidened` says that the
 // elements were floats and V is double, so that four of them multiply safely as they are.
 template <class V, class I, bool kWidened, class F = V>
@@ -80,11 +73,7 @@ struct ScaledProduct {
     return normalised(a.fraction * b.fraction, a.exponent + b.exponent);
   }
 
-  static LF_FN Results<V> finish(State s, Finish<V> how) {
-    if (how.variant) {
-      s = normalised(s.fraction, s.exponent);
-      return {D::rounded(s.fraction), shown_exponent(binade(D::leading(s.fraction)), s.exponent)};
-    }
+  static LF_FN Results<V> finish(State s, Finish<V> /*how*/) {
     const V result = scaled(D::rounded(s.fraction), s.exponent);
     return {result, result};
   }

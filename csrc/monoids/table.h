@@ -26,6 +26,8 @@
   X(Adjoint, Scan, Inexact)             \
   X(UnboundedRecurrence, Scan, Inexact) \
   X(UnboundedAdjoint, Scan, Inexact)    \
+  X(ScaledCumprod, Scan, Floating)      \
+  X(ScaledRecurrence, Scan, Inexact)    \
   X(Total, Reduce, Real)                \
   X(Nansum, Reduce, Floating)           \
   X(Prod, Reduce, Any)                  \
@@ -117,6 +119,9 @@ struct Monoids {
   using Adjoint = Affine<WideV, WideI, Gain<Target, WideV, WideI>, true>;
   using UnboundedRecurrence = UnboundedAffine<WideV, WideI, false>;
   using UnboundedAdjoint = UnboundedAffine<WideV, WideI, true>;
+  // The CPU scans a shard with these, as its product may leave the range where no result does.
+  using ScaledCumprod = Prod;
+  using ScaledRecurrence = Affine<WideV, WideI, ScaledGain<WideV, WideI>, false>;
 };
 
 // A complex sum needs no monoid: it is a real one with twice the lines.
@@ -131,6 +136,7 @@ struct Monoids<Pair<T>, Target> {
   using Adjoint = Affine<Pair<V>, I, Gain<Target, Pair<V>, I>, true>;
   using UnboundedRecurrence = UnboundedAffine<Pair<V>, I, false>;
   using UnboundedAdjoint = UnboundedAffine<Pair<V>, I, true>;
+  using ScaledRecurrence = Affine<Pair<V>, I, ScaledGain<Pair<V>, I>, false>;
 
   using Unscaled = CompensatedSum<V, I>;
   using Norm0 = Mapped<Pair<V>, Unscaled, IsNonzero>;

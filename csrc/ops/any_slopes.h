@@ -138,21 +138,27 @@ class AnySlopes : public Reduction {
     }
   }
 
-  Slope slope() const {
+  virtual Slope slope() const {
     switch (call_.fold) {
       case Fold::kProd: return {product_of_others()};
-      case Fold::kMoments: return call_.op.variant ? slope_of_deviation() : slope_of_variance(x_);
+      case Fold::kMoments: {
+        const Split x = centred(x_);
+        return call_.op.variant ? slope_of_deviation(x.fraction, reduce("vector_norm", x.fraction))
+                                : slope_of_variance(x);
+      }
       case Fold::kLogsumexp: {
         const Shares shares = this->shares();
         return {spread(shares.scale), shares.elements, shares.elements};
       }
       case Fold::kNorm2: {
         const auto [x, exponent] = in_unit(x_);
-        return {
-            spread(split(quotient(at::ones_like(exponent), reduce("vector_norm", x)), -exponent)),
-            x_.conj()};
+        return slope_of_norm({reduce("vector_norm", x), exponent});
       }
-      default: return slope_of_powers();
+      default: {
+        const Sizes sizes = relative_sizes();
+        const Powers powers = this->powers(weighted(sizes.elements, kept_), spread(sizes.extreme));
+        return slope_of_powers(powers.half, reduce("nansum", powers.terms));
+      }
     }
   }
 
@@ -173,11 +179,15 @@ class AnySlopes : public Reduction {
     return point_.results[0].element_size() > 2 ? y(0) : reduce(op, x_, std::move(keywords));
   }
 
+  // That of a normal power of two near a size.
+  static Tensor unit_exponent(const Tensor& size) {
+    const double reach = size.scalar_type() == at::kDouble ? 1022 : 126;
+    return exponent_of(size).clamp(-reach, reach);
+  }
+
   // The elements over a power of two near the largest, and its exponent.
   Split in_unit(const Tensor& x) const {
-    const Tensor largest = reduce("vector_norm", constant(x), {{"ord", kInfinity}});
-    const double reach = largest.scalar_type() == at::kDouble ? 1022 : 126;
-    const Tensor exponent = exponent_of(largest).clamp(-reach, reach);
+    const Tensor exponent = unit_exponent(reduce("vector_norm", constant(x), {{"ord", kInfinity}}));
     return {scaled(x, spread((-exponent).exp2())), exponent};
   }
 
@@ -256,21 +266,24 @@ class AnySlopes : public Reduction {
   Split centred(const Tensor& elements) const {
     const auto [x, exponent] = in_unit(elements);
     const Tensor roughly = difference(x, spread(reduce("mean", x)));
-    // A segment that is too short is one NaN, which the caller can drop, and has no slope.
-    const Tensor rest = at::where(freedom() > 0, reduce("mean", roughly),
-                                  selects() ? 0 : std::numeric_limits<double>::quiet_NaN());
-    return {weighted(difference(roughly, spread(rest)), kept_), exponent};
+    return {centred_again(roughly, reduce("mean", roughly)), exponent};
   }
 
-  Slope slope_of_variance(const Tensor& elements) const {
-    const auto [x, exponent] = centred(elements);
+  // A segment that is too short is one NaN, which the caller can drop, and has no slope.
+  Tensor centred_again(const Tensor& roughly, const Tensor& mean) const {
+    const Tensor rest =
+        at::where(freedom() > 0, mean, selects() ? 0 : std::numeric_limits<double>::quiet_NaN());
+    return weighted(difference(roughly, spread(rest)), kept_);
+  }
+
+  Slope slope_of_variance(const Split& centred) const {
+    const auto& [x, exponent] = centred;
     return {spread(split(quotient(at::full_like(exponent, 2), freedom()), exponent)), x};
   }
 
-  Slope slope_of_deviation() const {
-    const Tensor x = centred(x_).fraction;
-    const Tensor divisor = reduce("vector_norm", x) * freedom().sqrt();
-    return {spread(split(quotient(at::ones_like(divisor), divisor))), x};
+  Slope slope_of_deviation(const Tensor& centred, const Tensor& norm) const {
+    const Tensor divisor = norm * freedom().sqrt();
+    return {spread(split(quotient(at::ones_like(divisor), divisor))), centred};
   }
 
   // Shares are taken against the largest term. The result would not do, as its rounding is as
@@ -306,16 +319,23 @@ class AnySlopes : public Reduction {
     Tensor initial;
   };
 
-  Shares shares() const {
+  virtual Shares shares() const {
     const Tensor largest = reduce("amax", x_.detach(),
                                   {{"initial", initial_.defined() ? initial_.detach() : Tensor()}});
+    Shares shares = roots_against(largest);
+    shares.scale =
+        split(1 / total_weight(shares.elements.square(), weighted(shares.initial, shares.initial)));
+    return shares;
+  }
+
+  // The shares, but for their scale.
+  Shares roots_against(const Tensor& largest) const {
     const Tensor reference = as_reference(largest);
     const auto root = [](const Tensor& gap) { return (gap * 0.5).exp_(); };
     // The value that stands in for those left out may be far above the rest.
-    const Tensor elements = root(weighted(x_ - spread(reference), kept_));
-    const Tensor initial = initial_.defined() ? root(initial_ - reference) : Tensor();
-    return {split(1 / total_weight(elements.square(), weighted(initial, initial))), elements,
-            initial};
+    return {{},
+            root(weighted(x_ - spread(reference), kept_)),
+            initial_.defined() ? root(initial_ - reference) : Tensor()};
   }
 
   Attempt quick_norm(const Tensor& g) const {
@@ -325,13 +345,20 @@ class AnySlopes : public Reduction {
             })};
   }
 
-  // The slope is sgn(x) (|x| / y)^(p - 1), or 0 where x or y is 0. Sizes are taken against the one
-  // that counts most, as the power would magnify the rounding of y.
-  Slope slope_of_powers() const {
+  Slope slope_of_norm(const Split& norm) const {
+    return {spread(split(quotient(at::ones_like(norm.exponent), norm.fraction), -norm.exponent)),
+            x_.conj()};
+  }
+
+  // Powers of size / unit, or 0 where either is 0. For the order p, they are (p - 1) / 2 and p.
+  struct Powers {
+    Tensor half;
+    Tensor terms;
+  };
+
+  Powers powers(const Tensor& size, const Tensor& unit) const {
     const double power = call_.order - 1;
-    const Tensor size = relative_sizes();
-    const Tensor unit = spread(reduce(call_.order > 0 ? "amax" : "amin", size.detach()));
-    const Tensor counts = (weighted(size, kept_) != 0).logical_and(unit != 0);
+    const Tensor counts = (size != 0).logical_and(unit != 0);
     const Tensor over = at::where(counts, size, 1);
     const Tensor under = at::where(counts, unit, 1);
     // A ratio may leave the range where its root does not, but the root has been rounded more.
@@ -342,11 +369,15 @@ class AnySlopes : public Reduction {
         weighted(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
                  counts.logical_and(root != 0));
     // With an order near 0, an element counts even if its slope is out of range. No such power is.
-    const Tensor terms = std::abs(call_.order) < 0.5
-                             ? weighted(over.pow(call_.order) / under.pow(call_.order), counts)
-                             : (half * root).square();
-    const Tensor total = or_one(reduce("nansum", terms));
-    const Split scale = split(total.pow(-power / call_.order / 2));
+    return {half, std::abs(call_.order) < 0.5
+                      ? weighted(over.pow(call_.order) / under.pow(call_.order), counts)
+                      : (half * root).square()};
+  }
+
+  // The slope is sgn(x) (|x| / y)^(p - 1), or 0 where x or y is 0. Sizes are taken against the one
+  // that counts most, as the power would magnify the rounding of y.
+  Slope slope_of_powers(const Tensor& half, const Tensor& total) const {
+    const Split scale = split(or_one(total).pow((1 - call_.order) / call_.order / 2));
     return {spread(scale * scale), directions() * half, half};
   }
 };

@@ -35,8 +35,10 @@ class FoldNode final : public SavingNode {
   variable_list apply(variable_list&& gradients) override {
     const std::scoped_lock lock(mutex_);
     if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(3);
+    TORCH_CHECK_NOT_IMPLEMENTED(!call_.is_shard || !at::GradMode::is_enabled(),
+                                "a fold along a sharded dim does not take create_graph=True");
     variable_list saved = unpack();
-    const bool by_operator = needs_operator(call_, saved, gradients);
+    const bool by_operator = !call_.is_shard && needs_operator(call_, saved, gradients);
     if (by_operator && call_.is_linear()) stand_in(saved, gradients[0]);
     const Point point{{saved[0], saved[1], saved[2]},
                       saved[3],
@@ -69,6 +71,7 @@ class FoldNode final : public SavingNode {
 
 // All tangents are worked out before any is set, or they would be differentiated in their turn.
 void set_tangents(const Linearisation& call, Point point, const variable_list& results) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!call.is_shard, "a fold along a sharded dim has no jvp");
   const Variables steps{take_tangent(point.values.input), take_tangent(point.values.gain),
                         take_tangent(point.values.initial)};
   const Tensors changes = (call.has_any_slopes() ? tangents_by_operator

@@ -1,6 +1,7 @@
 #include "ops/binding.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
@@ -23,10 +24,12 @@ at::ScalarType element_of(const Call& call) {
   return wraps ? input : call.element;
 }
 
-void set_options(plan::Problem& problem, const Call& call) {
+void set_options(plan::Problem& problem, const Call& call, int64_t length) {
   const Request& request = call.request;
   problem.variant = call.op.variant;
-  problem.counts = call.op.divisor != Divisor::kNone && request.selects();
+  // The host would have to wait for a GPU to learn the lengths of the other shards.
+  const bool knows_length = !request.is_shard || runs_on_host(request.input.device());
+  problem.counts = call.op.divisor != Divisor::kNone && (request.selects() || !knows_length);
   problem.reverse = request.options.reverse;
   problem.exclusive = request.options.exclusive || call.fold == plan::Fold::kAdjoint;
   problem.ignores_nan = request.options.ignore_nan && at::isFloatingType(call.element);
@@ -38,14 +41,15 @@ void set_options(plan::Problem& problem, const Call& call) {
   } else if (problem.counts) {
     problem.parameter = correction;
   } else if (call.op.divisor != Divisor::kNone) {
-    problem.parameter = std::max(static_cast<double>(call.length) - correction, 0.0);
+    problem.parameter = length > 0 ? std::max(static_cast<double>(length) - correction, 0.0) : 0;
   }
 }
 
-// Turns a complex problem into a real one: of both parts if the input has them, else of the first.
-void fold_parts(plan::Problem& problem) {
+// Turns a complex problem into a real one, which folds both parts of each number or only the first.
+void fold_parts(plan::Problem& problem, bool both) {
   plan::Dim parts{2, {}};
   for (const Operand operand : problem.operands()) {
+    if (problem.is_opaque(operand)) parts.stride[operand] = problem.state_words;
     const plan::Dtype part = plan::part_of(problem.dtype[operand]);
     if (std::exchange(problem.dtype[operand], part) == part) continue;
     parts.stride[operand] = problem.has(operand) ? 1 : 0;
@@ -54,8 +58,7 @@ void fold_parts(plan::Problem& problem) {
       for (plan::Dim& dim : *dims) dim.stride[operand] *= 2;
     }
   }
-  if (parts.stride[kInput] != 0) problem.add_dim(parts, false);
-  problem.element = plan::part_of(problem.element);
+  if (both) problem.add_dim(parts, false);
 }
 
 // The stride of x along a dim of the shape that it broadcasts to, counted from the end.
@@ -79,10 +82,10 @@ Tensor field_of(const Tensor& first_words, size_t k, at::ScalarType type) {
 
 class Binding {
  public:
-  Binding(const Call& call, const Tensors& results)
+  Binding(const Call& call, const Tensors& results, int64_t length)
       : call_(call), element_(element_of(call)), problem_{call.fold, dtype_of(element_)} {
     const Request& request = call.request;
-    set_options(problem_, call);
+    set_options(problem_, call, length);
     const int skipped = call.op.returns == Returns::kSecond ? 1 : 0;
     for (int k = 0; k < std::ssize(call.dtypes); ++k)
       bind(plan::result_operand(skipped + k), results[k]);
@@ -113,22 +116,66 @@ class Binding {
     if (element_ == at::kBool && request.input.element_size() == 1 && problem_.program == nullptr) {
       problem_.dtype[kInput] = plan::Dtype::kBool;
     }
+    problem_.wrapped = request.is_shard && tensors_[kFlags] != nullptr;
     type_absent_operands();
-    add_dims();
+
+    const bool adds = call.fold == plan::Fold::kTotal || call.fold == plan::Fold::kCumsum;
+    real_input_ = !tensors_[kInput]->is_complex();
+    by_parts_ = complex && (adds || real_input_);
+    if (by_parts_) problem_.element = plan::part_of(problem_.element);
+  }
+
+  // Leaves an operand out of the problem.
+  void drop(Operand operand) {
+    if (std::exchange(tensors_[operand], nullptr) == nullptr) return;
+    strided_.erase(std::ranges::find(strided_, operand));
+    problem_.data[operand] = nullptr;
+    problem_.tensor[operand] = nullptr;
+  }
+
+  // Makes room for the opaque state of each line, which `run` fills.
+  Tensor add_total() {
+    problem_.opaque |= 1U << kState;
+    const auto [shape, options] = form_of_states();
+    // The padding is cleared, as it travels to other processes.
+    Tensor total = at::zeros(shape, options);
+    bind_opaque(kState, total);
+    return total;
+  }
+
+  // Reads the first `count` of the opaque states that are stacked along dim 0.
+  void read_states(Operand operand, const Tensor& stacked, int64_t count) {
+    bind_opaque(operand, stacked[0]);
+    problem_.segments = count;
+    problem_.segment_stride[operand] = count > 0 ? stacked.stride(0) : 0;
+  }
+
+  // Runs with the stacked states, of which there may be none, in place of the elements.
+  void merge(const Tensor& states) {
+    for (const Operand operand : problem_.operands()) {
+      if (problem_.follows_axis(operand)) drop(operand);
+    }
+    problem_.opaque |= 1U << kInput;
+    const auto [shape, options] = form_of_states();
+    const int64_t count = states.defined() ? states.size(0) : 0;
+    TORCH_CHECK(count == 0 || (states.sizes().slice(1) == at::IntArrayRef(shape) &&
+                               states.is_contiguous() && states.options().type_equal(options)),
+                call_.op.name, "(): the states of the shards are not those of this call");
+    // With no states to read, the kernel still needs an address.
+    read_states(kInput, count > 0 ? states : at::empty(shape, options).unsqueeze(0), count);
+    if (tensors_[kInput]->numel() > 0) run();
   }
 
   void run() {
-    const bool adds = call_.fold == plan::Fold::kTotal || call_.fold == plan::Fold::kCumsum;
-    const bool real_input = !tensors_[kInput]->is_complex();
-    const bool by_parts = at::isComplexType(element_) && (adds || real_input);
-    if (by_parts) fold_parts(problem_);
+    add_dims();
+    if (by_parts_) fold_parts(problem_, !real_input_);
     problem_.simplify();
     run_on(call_.request.input.device(), problem_);
     for (size_t k = 0; is_own(call_.fold) && k < states_.size(); ++k) {
       states_[k].copy_(field_of(*tensors_[kState], k, states_[k].scalar_type()));
     }
     for (const Operand result : {kFirst, kState}) {
-      if (by_parts && real_input && problem_.has(result)) {
+      if (by_parts_ && real_input_ && problem_.has(result) && !problem_.is_opaque(result)) {
         at::view_as_real(*tensors_[result]).select(-1, 1).zero_();
       }
     }
@@ -144,6 +191,23 @@ class Binding {
     problem_.data[operand] = static_cast<std::byte*>(
         plan::is_result(operand) ? x.mutable_data_ptr() : const_cast<void*>(x.const_data_ptr()));
     problem_.tensor[operand] = &x;
+  }
+
+  // A complex sum has a line, and so a state, for each part of its numbers.
+  int parts() const { return by_parts_ && !real_input_ ? 2 : 1; }
+
+  std::pair<at::DimVector, at::TensorOptions> form_of_states() const {
+    const Tensor& input = call_.request.input;
+    const plan::StateLayout layout = state_layout(input.device(), problem_);
+    at::DimVector shape = call_.end_shape(input.sizes(), call_.segments);
+    shape.push_back(int64_t{layout.words} * parts());
+    return {shape, input.options().dtype(scalar_type_of(layout.word))};
+  }
+
+  void bind_opaque(Operand operand, const Tensor& states) {
+    problem_.opaque |= 1U << operand;
+    problem_.state_words = static_cast<int>(states.size(-1)) / parts();
+    bind(operand, keep(states.select(-1, 0)));
   }
 
   // A number travels in a GPU kernel's arguments.
@@ -229,13 +293,14 @@ class Binding {
     for (int64_t d = 0; d < std::ssize(sizes); ++d) {
       const bool has_end = call_.has_end_dim(d);
       end_dims -= has_end ? 1 : 0;
-      if (sizes[d] == 1 && call_.segments == 0) continue;
+      if ((sizes[d] == 1 && call_.segments == 0) || (call_.folded[d] && problem_.merges()))
+        continue;
       plan::Dim dim{sizes[d], {}};
       for (const Operand operand : strided_) {
         const Tensor* x = tensors_[operand];
         if (problem_.follows_axis(operand)) {
           dim.stride[operand] = stride_from_end(*x, std::ssize(sizes) - 1 - d);
-        } else if (has_end) {
+        } else if (has_end && (!call_.folded[d] || call_.segments > 0)) {
           (call_.folded[d] ? problem_.segment_stride : dim.stride)[operand] =
               stride_from_end(*x, end_dims);
         }
@@ -247,15 +312,57 @@ class Binding {
   const Call& call_;
   at::ScalarType element_;
   plan::Problem problem_;
+  bool real_input_;
+  bool by_parts_;  // whether complex numbers are folded as real ones
   at::TensorList states_;
   c10::SmallVector<i64, 8> numbers_;
   plan::PerOperand<const Tensor*> tensors_{};
   c10::SmallVector<Operand, kOperands> strided_;
-  c10::SmallVector<Tensor, kMoreResults> kept_;  // which never grows, and so never moves
+  c10::SmallVector<Tensor, kOperands> kept_;  // which never grows, and so never moves
 };
 
 }  // namespace
 
-void fold(const Call& call, const Tensors& results) { Binding(call, results).run(); }
+void fold(const Call& call, const Tensors& results) { Binding(call, results, call.length).run(); }
+
+Tensor fold_to_state(const Call& call, const Tensors& results) {
+  Binding binding(call, results, call.length);
+  binding.drop(kSeed);
+  // The CPU can fold a scan without writing it. A cumsum must be grouped just as it will be when it
+  // is written, though, or its total would differ from its last result.
+  if (call.is_scan() && call.fold != plan::Fold::kCumsum && runs_on_host(results[0].device()))
+    binding.drop(kFirst);
+  Tensor total = binding.add_total();
+  call.request.input.numel() > 0 ? binding.run() : binding.merge({});
+  return total;
+}
+
+Tensor merge_states(const Call& call, const Tensors& results, const Tensor& states,
+                    int64_t length) {
+  Binding binding(call, results, length);
+  Tensor total = binding.add_total();
+  binding.merge(states);
+  return total;
+}
+
+Tensor merge_to_seed(const Call& call, const Tensor& states) {
+  const Tensor& input = call.request.input;
+  Tensor seed = allocate(call.end_shape(input.sizes(), call.segments),
+                         call.accumulator(runs_on_host(input.device())), input.device());
+  // No element is scanned, so the results need only their dtypes.
+  Tensors results;
+  for (const at::ScalarType dtype : call.dtypes)
+    results.push_back(allocate({}, dtype, input.device()));
+  results.push_back(seed);
+  Binding(call, results, 0).merge(states);
+  return seed;
+}
+
+void scan_from_state(const Call& call, const Tensors& results, const Tensor& state) {
+  if (call.request.input.numel() == 0) return;
+  Binding binding(call, results, call.length);
+  binding.read_states(kSeed, state.unsqueeze(0), 1);
+  binding.run();
+}
 
 }  // namespace lanefold::ops

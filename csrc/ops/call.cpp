@@ -57,7 +57,7 @@ Fold fold_for(const Operator& op, const Request& request) {
   const bool doubles =
       at::toRealValueType(request.dtype.value_or(request.input.scalar_type())) == at::kDouble;
   const bool vast = std::abs(order) >= (doubles ? 0x1p57 : 0x1p28) &&
-                    request.input.sym_numel().maybe_as_int() != 0;
+                    (request.is_shard || request.input.sym_numel().maybe_as_int() != 0);
   if (vast || std::isinf(order)) return order > 0 ? Fold::kNormMax : Fold::kNormMin;
   return order == 0 ? Fold::kNorm0 : order == 1 ? Fold::kNorm1 : Fold::kNormP;
 }
@@ -97,7 +97,7 @@ Call::Call(const Operator& op, const Request& request)
   resolve_dtypes();
   resolve_dims();
   check_options();
-  const bool may_be_empty = request.selects() || request.initial != nullptr;
+  const bool may_be_empty = request.selects() || request.initial != nullptr || request.is_shard;
   TORCH_CHECK(length > 0 || may_be_empty || (request.order >= 0 && fold != Fold::kNormMax), op.name,
               "(): cannot compute the ", request.order, " norm of no elements");
   // The norm of one element is its magnitude, even if a power of that would overflow.

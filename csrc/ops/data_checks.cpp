@@ -68,7 +68,7 @@ void check_offsets(const Call& call) {
 Pair<i64> allowed_integers(const Call& call, at::ScalarType type) {
   const auto [lowest, highest] = plan::range_of(dtype_of(type));
   const Request& request = call.request;
-  if (call.length == 0 || request.selects() || request.options.exclusive ||
+  if ((call.length == 0 && !request.is_shard) || request.selects() || request.options.exclusive ||
       request.options.include_initial) {
     return {lowest, highest};
   }

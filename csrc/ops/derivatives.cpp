@@ -27,7 +27,9 @@ Linearisation::Linearisation(const Operator& op, const Request& request)
       order(request.order),
       options(request.options),
       dtype(request.input.scalar_type()),
-      cast(request.dtype) {
+      cast(request.dtype),
+      is_shard(request.is_shard),
+      shards(request) {
   if (scalar) sizes.emplace_back(1);
   const std::bitset<64> folded = folded_dims(op, request);
   for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
@@ -65,7 +67,8 @@ Tensors call_op(const std::string& name, const std::string& overload, torch::jit
   }
   op.callBoxed(arguments);
   Tensors results;
-  for (const c10::IValue& result : arguments) results.push_back(result.toTensor());
+  for (const c10::IValue& result : arguments[0].isList() ? arguments[0].toListRef() : arguments)
+    results.push_back(result.toTensor());
   return results;
 }
 

@@ -9,6 +9,7 @@
 
 #include "ops/operators.h"
 #include "ops/request.h"
+#include "ops/shards.h"
 
 namespace lanefold::ops {
 
@@ -58,6 +59,9 @@ struct Linearisation {
   Options options;
   at::ScalarType dtype;  // of the input
   std::optional<at::ScalarType> cast;
+
+  bool is_shard;
+  Shards shards;
 };
 
 // Gradients come from those of the results, any but not all of which may be undefined. They may be
@@ -76,6 +80,10 @@ struct Formulas {
 
 extern const Formulas kScanFormulas;
 extern const Formulas kReductionFormulas;
+
+// What the other shards of a reduction must know of this one to find their slopes, given its own
+// results. Each tensor has one element for each line.
+Tensors summary_of(const Linearisation& call, const Point& point);
 
 inline const Formulas& formulas_for(const Linearisation& call) {
   return call.op.is_scan() ? kScanFormulas : kReductionFormulas;

@@ -14,6 +14,7 @@
 #include <mutex>
 
 #include "cpu/host.h"
+#include "cpu/partition.h"
 #include "cpu/run.h"
 #include "cuda/runtime.h"
 #include "gpu/engine.h"
@@ -151,6 +152,10 @@ bool asserts(c10::Device device) {
 const std::string* refusal(c10::Device device) {
   const Gpu* gpu = gpu_of(device);
   return gpu != nullptr ? gpu->refusal : nullptr;
+}
+
+plan::StateLayout state_layout(c10::Device device, const plan::Problem& problem) {
+  return runs_on_host(device) ? cpu::state_layout(problem) : plan::state_layout(problem);
 }
 
 void run_on(c10::Device device, const plan::Problem& problem) {

@@ -26,6 +26,9 @@ bool asserts(c10::Device device);
 // Why the kernels cannot run on this device, or null if they can. It starts the device's runtime.
 const std::string* refusal(c10::Device device);
 
+// How the device's back end stores the problem's opaque states.
+plan::StateLayout state_layout(c10::Device device, const plan::Problem& problem);
+
 void run_on(c10::Device device, const plan::Problem& problem);
 
 // Sets a constant of plan/device.h for the first CUDA device, and returns what it was. This is for

@@ -59,6 +59,7 @@ class Trial {
 
   // Returns false if a program's loops do not build, as where there is no compiler.
   bool solve_on_host() {
+    if (on_host_.is_opaque(kState)) on_host_.data[kState] = nullptr;
     on_host_.simplify();
     try {
       cpu::run(on_host_);
@@ -82,7 +83,7 @@ class Trial {
   bool device_agrees() {
     if (!are_zeros(examinee_.solve(on_device_))) return false;
     return std::ranges::all_of(on_device_.operands(), [&](Operand operand) {
-      // A user's state is words of several types. It is the last carry, which the results show too.
+      // A packed state has no numbers to compare. It is the last carry, which the results show too.
       const bool shows = plan::is_result(operand) && !on_device_.is_packed(operand);
       return !shows || !on_device_.has(operand) || result_agrees(operand);
     });

@@ -9,6 +9,7 @@
 #include "ops/derivative_operator.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
+#include "ops/shards.h"
 #include "ops/transforms.h"
 
 namespace lanefold::ops {
@@ -138,6 +139,10 @@ void describe_operators(const c10::OperatorHandle& /*handle*/, torch::jit::Stack
     row.insert("overload", op.overload);
     row.insert("is_public", op.is_public());
     row.insert("is_scan", op.is_scan());
+    row.insert("fold", plan::name_of(op.fold));
+    row.insert("of_nothing", op.of_nothing);
+    row.insert("selects", op.typing == Typing::kInputs);
+    row.insert("casts_to_bool", op.typing == Typing::kTruth || op.typing == Typing::kCounted);
     row.insert("returns_positions", op.returns_positions());
     row.insert("out_sets_dtype", op.out_sets_dtype());
     row.insert("over_dims", op.over_dims != nullptr ? op.over_dims : c10::IValue());
@@ -153,14 +158,6 @@ void describe_operators(const c10::OperatorHandle& /*handle*/, torch::jit::Stack
   stack->emplace_back(rows);
 }
 
-std::vector<std::string> public_names() {
-  std::vector<std::string> names;
-  for (const Operator& op : operators()) {
-    if (op.is_public() && *op.overload == 0) names.emplace_back(op.name);
-  }
-  return names;
-}
-
 }  // namespace
 
 TORCH_LIBRARY(lanefold, library) {
@@ -173,10 +170,11 @@ TORCH_LIBRARY(lanefold, library) {
     for (const Delivery delivery : deliveries_of(op))
       define_numbers(library, schema_of(op, delivery));
   }
+  for (const Operator& op : operators())
+    define_shard_steps(library, op, schema_of(op, Delivery::kPlain));
   define_derivatives(library);
   library.def("_operators() -> Any[]",
               torch::CppFunction::makeFromBoxedFunction<describe_operators>());
-  library.def("_public_names", public_names);
   library.def("_tune", tune);
   library.def("_instruction_set", [] { return std::string(cpu::instruction_set().name); });
 }

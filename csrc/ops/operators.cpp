@@ -26,9 +26,6 @@ constexpr const char* kSpread =
     "Tensor self, int[1]? dim=None, bool? unbiased=None, bool keepdim=False, *, "
     "Scalar? correction=None";
 
-constexpr const char* kTypedSpread =
-    "Tensor self, int[1]? dim, bool keepdim, *, Scalar? correction, ScalarType? dtype";
-
 }  // namespace
 
 bool Operator::returns_positions() const {
@@ -88,7 +85,7 @@ std::span<const Operator> operators() {
       {.name = "nansum", .fold = Fold::kNansum, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {"nansum", "nansum.out"}, .of_nothing = 0, .takes_initial = true},
       {.name = "count_nonzero", .fold = Fold::kTotal, .typing = kCounted, .arguments = kDims,
-       .swaps = {"count_nonzero.dim_IntList"}, .of_nothing = 0},
+       .swaps = {"count_nonzero.dim_IntList"}, .of_nothing = 0, .takes_complex = true},
       {.name = "logsumexp", .fold = Fold::kLogsumexp, .typing = kFloated, .arguments = kDims,
        .swaps = {"logsumexp", "logsumexp.out"}, .of_nothing = -kInfinity,
        .takes_initial = true},
@@ -144,14 +141,6 @@ std::span<const Operator> operators() {
       {.name = "std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"std_mean.correction"}, .returns = Returns::kBoth,
        .divisor = Divisor::kFreedom, .variant = true, .of_nothing = kNan},
-
-      // The states that shards exchange. The first has no derivative.
-      {.name = "_split_prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
-       .swaps = {}, .returns = Returns::kBoth, .variant = true, .of_nothing = 1,
-       .second_of_nothing = 0, .takes_complex = true, .differentiable = false},
-      {.name = "_std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kTypedSpread,
-       .swaps = {}, .returns = Returns::kBoth, .divisor = Divisor::kFreedom, .variant = true,
-       .of_nothing = kNan},
   };
   // clang-format on
   return table;

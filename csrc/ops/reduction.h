@@ -32,6 +32,11 @@ class Reduction {
   // `gradients` are empty in forward mode.
   Reduction(const Linearisation& call, const Point& point, at::TensorList gradients, size_t k)
       : call_(call), point_(point), k_(k), kept_(point.flags) {
+    if (is_merged()) {
+      const at::TensorList all = at::TensorList(call.shards.gathered).slice(kSummaries);
+      const size_t each = all.size() / (call.op.returns == Returns::kBoth ? 2 : 1);
+      summaries_ = all.slice(k * each, each);
+    }
     if (call.is_linear()) return;
     const Tensor& input = point.values.input;
     const auto all_are = [&](auto kind) {
@@ -63,6 +68,14 @@ class Reduction {
 
   Tensor tangent(const Variables& tangents) const {
     return as_result(change(as_step(tangents.input), tangents.initial));
+  }
+
+  // See `summary_of`. A mean or a variance needs the count, unless that is the length.
+  virtual Tensors summary() const {
+    const bool skips = point_.flags.defined() || call_.options.ignore_nan;
+    return skips && call_.op.divisor != Divisor::kNone
+               ? Tensors{kept_count(point_.values.input.device())}
+               : Tensors();
   }
 
  protected:
@@ -124,13 +137,21 @@ class Reduction {
     return reduce_all(op, x, std::move(keywords))[0];
   }
 
+  // Whether the results are those of all the shards, of which the input is one.
+  bool is_merged() const { return !call_.shards.gathered.empty(); }
+  static Tensor over_shards(const char* op, const Tensor& stacked) {
+    return call_op(op, "", {stacked}, {{"dim", at::IntArrayRef{0}}})[0];
+  }
+
   Tensor count(const Tensor& like) const {
     const at::TensorOptions options =
         like.options().dtype(at::toRealValueType(at::toOpMathType(like.scalar_type())));
-    if (selects())
-      return reduce("sum", at::ones({}, options.dtype(at::kBool)).expand_symint(call_.sizes))
+    if (is_merged())
+      return over_shards("sum",
+                         summaries_.empty() ? call_.shards.gathered[kLengths] : summaries_[0])
           .to(options);
-    return at::scalar_tensor(call_.length(), options);
+    return selects() ? kept_count(like.device()).to(options)
+                     : at::scalar_tensor(call_.length(), options);
   }
 
   // x times a real number. A complex product would turn the other part of an infinity into NaN.
@@ -143,11 +164,38 @@ class Reduction {
     return (has_sound_sizes() ? x_ : scaled(x_, rescaling(x_.detach().abs()))).sgn().conj();
   }
 
-  // |x|, times a power of two that each result's elements share.
-  Tensor relative_sizes() const {
-    if (has_sound_sizes()) return x_.abs();
-    const Tensor largest = reduce("vector_norm", x_.detach(), {{"ord", kInfinity}});
-    return scaled(x_, spread(rescaling(largest))).abs();
+  // Magnitudes, times a power of two that each result's elements share. The summary of a shard
+  // has their extreme first, and that power last if the elements are complex.
+  struct Sizes {
+    Tensor elements;
+    Tensor extreme;    // the largest for a positive order, and else the least
+    Tensor of_shards;  // the extreme of each
+    Tensor scale;
+  };
+
+  Sizes relative_sizes() const {
+    Sizes sizes;
+    if (is_merged()) {
+      sizes.of_shards = summaries_[0];
+      if (x_.is_complex()) {
+        sizes.scale = over_shards("amin", summaries_.back());
+        sizes.of_shards = sizes.of_shards * (sizes.scale / summaries_.back());
+      }
+    } else if (call_.is_shard ? x_.is_complex() : !has_sound_sizes()) {
+      sizes.scale = rescaling(reduce("vector_norm", x_.detach(), {{"ord", kInfinity}}));
+    }
+    sizes.elements = (sizes.scale.defined() ? scaled(x_, spread(sizes.scale)) : x_).abs();
+    const char* const op = call_.order > 0 ? "amax" : "amin";
+    sizes.extreme =
+        is_merged() ? over_shards(op, sizes.of_shards) : reduce(op, sizes.elements.detach());
+    return sizes;
+  }
+
+  // The summary of a shard that counts as much as `weight` elements of its extreme size do.
+  static Tensors summary_by(const Sizes& sizes, const Tensor& weight) {
+    Tensors summary{sizes.extreme, weight};
+    if (sizes.scale.defined()) summary.push_back(sizes.scale);
+    return summary;
   }
 
   // Each new tensor of the input's size costs more in page faults than a pass over it does. Where
@@ -179,10 +227,16 @@ class Reduction {
   Tensor kept_;
   Tensor x_;
   Tensor initial_;
+  at::TensorList summaries_;  // of every shard, stacked
   bool overwrites_ = false;
   bool reads_ = false;  // whether values can be looked at
 
  private:
+  Tensor kept_count(at::Device device) const {
+    const Tensor one = at::ones({}, at::TensorOptions(at::kBool).device(device));
+    return reduce("sum", one.expand_symint(call_.sizes));
+  }
+
   // The magnitude of a finite complex number may overflow, or be rounded to a subnormal one.
   bool has_sound_sizes() const {
     if (!x_.is_complex()) return true;

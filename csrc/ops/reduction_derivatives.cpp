@@ -1,5 +1,6 @@
 // A reduction's Jacobian is a slope for each element, and one for the initial value. Each operator
 // gives only those, and both directions follow.
+#include "ops/shard_slopes.h"
 #include "ops/slope_changes.h"
 #include "ops/small_slopes.h"
 
@@ -9,9 +10,10 @@ namespace {
 std::unique_ptr<Reduction> slopes_of(const Linearisation& call, const Point& point,
                                      at::TensorList gradients, size_t k) {
   // The mean that comes with a variance has small ones.
-  if (call.has_any_slopes() && k == 0)
-    return std::make_unique<AnySlopes>(call, point, gradients, k);
-  return std::make_unique<SmallSlopes>(call, point, gradients, k);
+  if (!call.has_any_slopes() || k > 0)
+    return std::make_unique<SmallSlopes>(call, point, gradients, k);
+  if (call.is_shard) return std::make_unique<ShardSlopes>(call, point, gradients);
+  return std::make_unique<AnySlopes>(call, point, gradients, k);
 }
 
 Variables reduction_gradients(const Linearisation& call, const Point& point,
@@ -45,6 +47,13 @@ Tensors reduction_tangent_changes(const Linearisation& call, const Point& point,
 }
 
 }  // namespace
+
+Tensors summary_of(const Linearisation& call, const Point& point) {
+  Tensors summary;
+  for (size_t k = 0; k < point.results.size(); ++k)
+    summary.append(slopes_of(call, point, {}, k)->summary());
+  return summary;
+}
 
 const Formulas kReductionFormulas{reduction_gradients, reduction_tangents,
                                   reduction_gradient_changes, reduction_tangent_changes};

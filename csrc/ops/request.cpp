@@ -23,7 +23,9 @@ Signature::Signature(const c10::FunctionSchema& schema)
           schema.argumentIndexWithName(schema.argumentIndexWithName("reset") ? "reset" : "where")),
       initial(schema.argumentIndexWithName("initial")),
       offsets(schema.argumentIndexWithName("offsets")),
-      indices(schema.argumentIndexWithName("indices")) {
+      indices(schema.argumentIndexWithName("indices")),
+      is_shard(schema.argumentIndexWithName("summarises") || schema.argumentIndexWithName("place")),
+      gathered(schema.argumentIndexWithName("gathered")) {
   if (indices && schema.arguments()[*indices].type() != c10::BoolType::get()) indices.reset();
   for (const auto& [name, option] : {std::pair{"reverse", &Options::reverse},
                                      {"exclusive", &Options::exclusive},
@@ -71,6 +73,8 @@ Request Signature::read(const torch::jit::Stack& stack) const {
   request.flags = tensor(flags);
   request.initial = tensor(initial);
   request.offsets = tensor(offsets);
+  request.is_shard = is_shard;
+  request.gathered = given(gathered);
   // An overload is chosen by which arguments it is given, whatever their values.
   for (const auto& [index, option] : options) {
     request.options.*option = arguments[index].toBool();

@@ -54,6 +54,10 @@ struct Request {
   // With this, `input` has only the shape and the dtype of the mapped tensor.
   const Application* application = nullptr;
 
+  // Whether the input is one shard of longer lines, and so may be empty. See ops/shards.h.
+  bool is_shard = false;
+  const c10::IValue* gathered = nullptr;  // which the other arguments of a merge follow
+
   // For result k.
   const at::Tensor* initial_of(size_t k) const {
     return application == nullptr || application->initials.empty() ? initial
@@ -92,6 +96,8 @@ struct Signature {
   std::optional<int> initial;
   std::optional<int> offsets;
   std::optional<int> indices;
+  bool is_shard;
+  std::optional<int> gathered;
   c10::SmallVector<std::pair<int, bool Options::*>, 4> options{};
 };
 

@@ -18,10 +18,17 @@ namespace lanefold::ops {
 
 // Recurrences and products: h[t] = gain[t] h[t - 1] + bias[t]. The gradient of a gain is the
 // adjoint times the h before it, and either may leave the range where that product does not.
-class RunningProduct : LinearTravel {
+class RunningProduct : protected LinearTravel {
  public:
-  RunningProduct(const Linearisation& call, const Point& point)
+  // A shard's initial value, and the gradient of its state, may be fractions with these exponents.
+  struct Exponents {
+    Tensor initial;
+    Tensor of_state;
+  };
+
+  RunningProduct(const Linearisation& call, const Point& point, Exponents ends = {})
       : LinearTravel(call, point),
+        ends_(std::move(ends)),
         multiplies_(call.fold == Fold::kCumprod),
         dtype_(at::toOpMathType(point.results[0].scalar_type())),
         gain_(multiplies_ ? elements() : flat_gain(point.values.gain)),
@@ -38,7 +45,8 @@ class RunningProduct : LinearTravel {
     // A bfloat16 has the range of a float, so the quick path can take it as it is.
     if (g.scalar_type() != at::kBFloat16 || multiplies_ || lags_) g = g.to(dtype_);
     wanted = by_role(wanted);
-    return by_argument(!shown_exponents_.defined() && fuses({g, gain_}, of_state)
+    return by_argument(!shown_exponents_.defined() && !ends_.initial.defined() &&
+                               fuses({g, gain_}, of_state)
                            ? fused(g, of_state, wanted)
                            : composed(g.to(dtype_), of_state, wanted));
   }
@@ -76,7 +84,7 @@ class RunningProduct : LinearTravel {
     return bias.fraction.defined() ? shown(bias, {}) : Tensors();
   }
 
- private:
+ protected:
   // A number does not widen a call, but a batch of numbers would.
   Tensor flat_gain(const Tensor& x) const {
     if (x.dim() == 0) return x;
@@ -119,13 +127,24 @@ class RunningProduct : LinearTravel {
             at::zeros_like(point_.results[1]), state};
   }
 
+  // An unbounded recurrence whose initial value has an exponent, if that is defined.
+  SplitScan from_fraction(const Tensor& exponent, const Tensor& gain, const Split& bias,
+                          const Keywords& keywords) const {
+    if (!exponent.defined()) return unbounded_recurrence(gain, bias, keywords);
+    const Tensor unit = exponent.unsqueeze(dim_);
+    const Split h =
+        unbounded_recurrence(gain, {bias.fraction, plus(bias.exponent, -unit)}, keywords).results;
+    return {{h.fraction, weighted(h.exponent + unit, h.fraction != 0)}, {}};
+  }
+
   // The h that each gain multiplies. A product starts afresh from 1.
   Split before() const {
     const Keywords given = keywords(initial_, reset_, {.reverse = reverse_, .exclusive = true});
     if (!multiplies_)
-      return unbounded_recurrence(gain_, {elements().to(dtype_), bias_exponents_}, given).results;
+      return from_fraction(ends_.initial, gain_, {elements().to(dtype_), bias_exponents_}, given)
+          .results;
     const Tensor bias = reset_.defined() ? weighted(gain_, reset_) : at::zeros_like(gain_);
-    Split h = unbounded_recurrence(gain_, {bias, {}}, given).results;
+    Split h = from_fraction(ends_.initial, gain_, {bias, {}}, given).results;
     if (reset_.defined()) h.fraction = at::where(reset_, 1, h.fraction);
     return h;
   }
@@ -134,8 +153,8 @@ class RunningProduct : LinearTravel {
   SplitScan unbounded_adjoint(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
     const Split own = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
     const Tensor gain = gain_.to(dtype_).conj();
-    const auto [later, state] = unbounded_recurrence(gain, lags_ ? own : own * split(gain),
-                                                     backwards(g, of_state, true, wanted));
+    const auto [later, state] = from_fraction(ends_.of_state, gain, lags_ ? own : own * split(gain),
+                                              backwards(g, of_state, true, wanted));
     return {lags_ ? later : later + own, state};
   }
 
@@ -244,6 +263,7 @@ class RunningProduct : LinearTravel {
             wanted.initial ? scanned[2] : Tensor()};
   }
 
+  Exponents ends_;
   bool multiplies_;  // whether the elements are the gains, and there is no bias
   at::ScalarType dtype_;
   Tensor gain_;

@@ -19,7 +19,10 @@ namespace lanefold::ops {
 // underflow where its product with a large gradient does not, so each is applied as two roots.
 class RunningSum : LinearTravel {
  public:
-  RunningSum(const Linearisation& call, const Point& point) : LinearTravel(call, point) {
+  // The initial value of a shard's log-sum is one of the earlier elements. `rest` is what the
+  // others add to it, which could be lost in rounding that sum.
+  RunningSum(const Linearisation& call, const Point& point, const Tensor& rest = {})
+      : LinearTravel(call, point) {
     if (call.is_linear()) return;
     if (call.fold != Fold::kLogcumsumexp) no_derivative(call);
     const Tensor x = elements();
@@ -29,9 +32,11 @@ class RunningSum : LinearTravel {
       first = reference(initial.to(x.scalar_type()));
       // It may have more digits than x. Past this, those lost in `first` are beyond all weights.
       constexpr double kFarthest = 40;
-      const Tensor gap = initial - first;
+      Tensor gap = initial - first;
       const Tensor counts = gap != -kInfinity;
-      initial_weight_ = {weighted((gap.clamp(-kFarthest, kFarthest) * 0.5).exp(), counts), counts};
+      gap = gap.clamp(-kFarthest, kFarthest);
+      if (rest.defined()) gap = gap.masked_fill(initial == kInfinity, kInfiniteGap) + rest;
+      initial_weight_ = {weighted((gap * 0.5).exp(), counts), counts};
     }
     const Tensor references = reference(x);
     const auto largest = [&](bool exclusive) {
@@ -42,8 +47,7 @@ class RunningSum : LinearTravel {
     const Tensor after = largest(false);
     log_gain_ = largest(true).sub_(after);
     gain_ = log_gain_.exp();
-    // Only an infinity is clamped.
-    weight_ = {(x - after).clamp_max(2).mul_(0.5).exp_(), x != -kInfinity};
+    weight_ = {(x - after).clamp_max(kInfiniteGap).mul_(0.5).exp_(), x != -kInfinity};
     const Tensor& initial_root = initial_weight_.root;
     totals_ = carry(gain_, weight_.root.square(),
                     keywords(weighted(initial_root, initial_root), reset_, call.options));
@@ -69,6 +73,9 @@ class RunningSum : LinearTravel {
   }
 
  private:
+  // An infinite element counts as this far above its reference, which is more than any other is.
+  static constexpr double kInfiniteGap = 2;
+
   // A log-sum's changes are added up before a weight or a total scales them down.
   Tensors guarded(at::TensorList changes, const auto& linear) const {
     return gain_.defined() ? despite_overflow(call_.length(), changes, linear) : linear(changes);
@@ -85,7 +92,7 @@ class RunningSum : LinearTravel {
         initial.scalar_type());
   }
 
-  // Infinity and NaN get a finite one, so that they spoil no gain.
+  // Infinity and NaN get a finite reference, so that they spoil no gain.
   static Tensor reference(const Tensor& x) {
     const double largest = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::max()
                                                           : std::numeric_limits<float>::max();

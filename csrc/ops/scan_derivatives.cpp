@@ -2,6 +2,7 @@
 #include "ops/running_extreme.h"
 #include "ops/running_product.h"
 #include "ops/running_sum.h"
+#include "ops/shard_scans.h"
 
 namespace lanefold::ops {
 namespace {
@@ -12,6 +13,10 @@ bool has_gains(const Linearisation& call) {
 
 Variables scan_gradients(const Linearisation& call, const Point& point, at::TensorList gradients,
                          Wanted wanted) {
+  if (call.is_shard) {
+    return (has_gains(call) ? ShardProduct::gradients_of : gradients_of_shard_sum)(
+        call, point, gradients[0], wanted);
+  }
   if (call.op.typing == Typing::kInputs)
     return RunningExtreme(call, point).gradients(gradients, wanted);
   if (has_gains(call)) return RunningProduct(call, point).gradients(gradients, wanted);

@@ -79,7 +79,7 @@ class SlopeChanges final : AnySlopes {
   // A variance's slopes are linear, so their tangents are the slopes c at v. Those of its root are
   // (c / 2 - s t) / y.
   Split of_moments(const Tensor& v) const {
-    Split c = slope_of_variance(v).whole();
+    Split c = slope_of_variance(centred(v)).whole();
     if (!call_.op.variant) return c;
     const Split s = slope().whole();
     const Split t = total(s * split(v));

@@ -20,6 +20,10 @@ class SmallSlopes final : public Reduction {
       find_ties(of_sizes);
   }
 
+  Tensors summary() const override {
+    return ties_.count.defined() ? ties_.summary : Reduction::summary();
+  }
+
  protected:
   Tensor input_gradient(const Tensor& g) const override {
     const bool chooses = call_.fold == Fold::kArgmax || call_.fold == Fold::kArgmin;
@@ -90,16 +94,20 @@ class SmallSlopes final : public Reduction {
   }
 
   void find_ties(bool of_sizes) {
-    const Tensor x = of_sizes ? relative_sizes() : x_;
-    const Tensor extreme = of_sizes ? reduce(call_.order > 0 ? "amax" : "amin", x) : y(k_);
+    const Sizes values =
+        of_sizes ? relative_sizes() : Sizes{x_, y(k_), is_merged() ? summaries_[0] : Tensor(), {}};
+    const Tensor& extreme = values.extreme;
     const bool sound = reads_ && !extreme.isnan().any().item<bool>();
     const auto equal = [&](const Tensor& a, const Tensor& b) {
       return sound ? a == b : (a == b).logical_or(a.isnan());
     };
-    ties_.elements = equal(x, spread(extreme));
+    ties_.elements = equal(values.elements, spread(extreme));
     if (initial_.defined()) ties_.initial = equal(initial_, extreme);
-    ties_.count =
-        plus(reduce("sum", ties_.elements), ties_.initial).clamp_min(1).to(extreme.scalar_type());
+    const Tensor count =
+        is_merged() ? over_shards("sum", weighted(summaries_[1], equal(values.of_shards, extreme)))
+                    : reduce("sum", ties_.elements);
+    ties_.count = plus(count, ties_.initial).clamp_min(1).to(extreme.scalar_type());
+    ties_.summary = summary_by(values, count);
   }
 
   // The elements and the initial value that equal an extreme share its gradient evenly.
@@ -107,6 +115,7 @@ class SmallSlopes final : public Reduction {
     Tensor elements;
     Tensor initial;
     Tensor count;
+    Tensors summary;
   } ties_;
 };
 

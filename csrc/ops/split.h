@@ -24,8 +24,11 @@ struct Split {
 };
 
 // The exponents of the least and the greatest powers of two that a dtype has.
+inline std::pair<int, int> exponent_range(at::ScalarType dtype) {
+  return dtype == at::kDouble ? std::pair{-1074, 1023} : std::pair{-149, 127};
+}
 inline std::pair<int, int> exponent_range(const at::Tensor& x) {
-  return x.scalar_type() == at::kDouble ? std::pair{-1074, 1023} : std::pair{-149, 127};
+  return exponent_range(x.scalar_type());
 }
 
 // That of a power of two near |x|, or 0 if x is 0.

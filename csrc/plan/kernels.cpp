@@ -40,6 +40,12 @@ class Planner {
     spec_.ignores_nan = problem.ignores_nan;
     spec_.masked = problem.is_masked();
     spec_.segmented = problem.is_segmented();
+    // Each call that shares an opaque state may have another length, and so may their sum.
+    spec_.wide_index |=
+        problem.opaque != 0 && (spec_.masked || spec_.segmented || (monoid.laws & kScaled));
+    for (const Operand operand : problem.operands()) {
+      if (problem.is_opaque(operand)) spec_.access[operand] = kOpaque;
+    }
     spec_.kept_rank = problem.kept.rank();
     spec_.axis_rank = problem.axis.rank();
     spec_.threads = grouping_.threads;
@@ -99,6 +105,12 @@ class Planner {
     spec_.image = kDense;
     choose_end_access();
     return {split, spec_};
+  }
+
+  KernelSpecs merge() {
+    spec_.kernel = Kernel::kMergeStates;
+    choose_end_access();
+    return {spec_};
   }
 
  private:
@@ -204,7 +216,8 @@ class Planner {
         spec_.kernel == Kernel::kReduceColumns && spec_.team == 1 && spec_.schedule == kStream;
     const int lines = alone ? spec_.pack[kInput] : 1;
     for (const Operand operand : problem_.operands()) {
-      if (!problem_.has(operand) || problem_.follows_axis(operand)) continue;
+      if (!problem_.has(operand) || problem_.follows_axis(operand) || problem_.is_opaque(operand))
+        continue;
       spec_.access[operand] = problem_.is_number(operand) ? kImmediate : kEnds;
       const int pack = is_result(operand) ? std::min(lines, full_pack(problem_, operand)) : 1;
       if (pack > 1 && has_aligned_packs(problem_, problem_.kept.back(), operand, pack)) {
@@ -226,7 +239,16 @@ class Planner {
 
 KernelSpecs choose_kernels(const Problem& problem, const Device& device) {
   Planner planner(problem, device);
+  if (problem.merges()) return planner.merge();
   return problem.is_ordered() || problem.has(kOffsets) ? planner.scan() : planner.reduce();
+}
+
+StateLayout state_layout(const Problem& problem) {
+  const MonoidInfo monoid =
+      describe(problem.fold, problem.element, problem.program,
+               /*wide_index=*/true, problem.is_masked(), problem.is_segmented());
+  const Dtype word = word_dtype(problem.element, monoid.scalar_bytes);
+  return {word, static_cast<int>(round_up(monoid.state_bytes, kPackBytes)) / size_of(word)};
 }
 
 }  // namespace lanefold::plan

@@ -14,7 +14,8 @@
   X(ReduceRows, reduce_rows)       \
   X(ReduceColumns, reduce_columns) \
   X(ReduceTiles, reduce_tiles)     \
-  X(ReduceParts, reduce_parts)
+  X(ReduceParts, reduce_parts)     \
+  X(MergeStates, merge_states)
 
 namespace lanefold::plan {
 
@@ -74,5 +75,8 @@ inline const KernelSpec& main_kernel(const KernelSpecs& specs) {
 
 // The problem must be simplified.
 KernelSpecs choose_kernels(const Problem& problem, const Device& device);
+
+// How the kernels store the problem's opaque states.
+StateLayout state_layout(const Problem& problem);
 
 }  // namespace lanefold::plan

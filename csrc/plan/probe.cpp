@@ -33,8 +33,7 @@ void grow(Dims& dims, i64 count, i64 step) {
 }
 
 // Lays an operand out densely, with the first run of dims innermost.
-void lay_out(Operand operand, std::initializer_list<std::span<Dim>> runs) {
-  i64 stride = 1;
+void lay_out(Operand operand, std::initializer_list<std::span<Dim>> runs, i64 stride = 1) {
   for (const std::span<Dim> run : runs) {
     for (auto dim = run.rbegin(); dim != run.rend(); ++dim) {
       dim->stride[operand] = stride;
@@ -74,14 +73,18 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem, const Devic
                     : problem.counts || problem.parameter == 1
                         ? 1
                         : static_cast<double>(probe.length());
-  if (problem.has(kOffsets)) probe.segments = kProbeSegments;
+  // The host lays out its opaque states in another way, so a probe is given none to read.
+  probe.segments = problem.has(kOffsets) ? kProbeSegments : 0;
 
   const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());
   const std::span<Dim> axis(probe.axis.begin(), probe.axis.end());
   for (const Operand operand : problem.operands()) {
     const Access access = main.access[operand];
     if (!problem.has(operand) || operand == kOffsets || problem.is_number(operand)) continue;
-    if (access == kConstant && !scan && main.kernel != Kernel::kReduceTiles) {
+    if (access == kOpaque) {
+      lay_out(operand, {kept}, problem.state_words);
+      probe.segment_stride[operand] = 0;
+    } else if (access == kConstant && !scan && main.kernel != Kernel::kReduceTiles) {
       lay_out(operand, {axis, kept});
       (problem.columns ? kept : axis).back().stride[operand] = 0;
     } else if (!problem.follows_axis(operand) || access == kConstant) {

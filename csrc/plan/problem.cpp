@@ -130,7 +130,10 @@ i64 Problem::extent(Operand operand) const {
   for (const Dims* dims : {&kept, &axis}) {
     for (const Dim& dim : *dims) last += (dim.size - 1) * dim.stride[operand];
   }
-  return (last + (is_packed(operand) ? std::ssize(program->fields) : 1)) * size_of(dtype[operand]);
+  const i64 words = is_opaque(operand)   ? state_words
+                    : is_packed(operand) ? std::ssize(program->fields)
+                                         : 1;
+  return (last + words) * size_of(dtype[operand]);
 }
 
 MonoidInfo describe(Fold fold, Dtype element, const Program* program, bool wide_index, bool masked,

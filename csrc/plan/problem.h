@@ -55,6 +55,12 @@ struct MonoidInfo {
 MonoidInfo describe(Fold fold, Dtype element, const Program* program = nullptr,
                     bool wide_index = false, bool masked = false, bool segmented = false);
 
+// How a back end stores an opaque state.
+struct StateLayout {
+  Dtype word;  // the monoid's scalar type, if that is floating
+  int words;
+};
+
 struct Dim {
   i64 size;
   PerOperand<i64> stride;  // in elements; 0 for an operand that is absent or lacks the dim
@@ -119,6 +125,18 @@ struct Problem {
   // Whether neighbours in memory belong to different lines (columns) or to the same one (rows).
   bool columns = false;
 
+  // An opaque state is a monoid's `State` as this back end lays it out, in `state_words` elements
+  // of its operand's dtype. This mask has a bit for each operand that holds such states:
+  //
+  //   kState   receives the total of each line;
+  //   kInput   has `segments` states for each line, which are merged in place of any elements;
+  //   kSeed    has `segments` states for each line, which come before a scan's elements.
+  u32 opaque = 0;
+  int state_words = 0;
+  // Whether the monoid is wrapped as it is for `kFlags`, even if those are absent. Calls that share
+  // opaque states must agree in this.
+  bool wrapped = false;
+
   // Adds the tensors' next dim, which must not be empty.
   void add_dim(const Dim& dim, bool folded);
   // After the last dim: drops those of size 1, sorts and merges the dims, leaves at least one of
@@ -134,19 +152,22 @@ struct Problem {
   bool casts(Operand operand) const { return operand == kInput && program == nullptr; }
   // Whether it takes the loops of a scan, as a reduction does that must keep its order.
   bool is_ordered() const;
-  // Whether this holds a user's seeds or states, with a word for each field.
+  bool is_opaque(Operand operand) const { return (opaque >> operand & 1) != 0; }
+  bool merges() const { return is_opaque(kInput); }
+  // Whether an operand has several words for each line: an opaque state, or the fields of a user's.
   bool is_packed(Operand operand) const {
-    return is_own(fold) && (operand == kSeed || operand == kState);
+    return is_opaque(operand) || (is_own(fold) && (operand == kSeed || operand == kState));
   }
   // Whether an operand has an element for each position, and not for each line or segment.
   bool follows_axis(Operand operand) const {
+    if (merges()) return false;
     return is_result(operand) ? is_scan() && operand != kState
                               : operand != kSeed && operand != kOffsets;
   }
   // Whether it is a built-in fold of integers, for which every grouping gives the same bits.
   bool folds_integers() const { return program == nullptr && !is_floating(element); }
-  bool is_masked() const { return !is_scan() && (has(kFlags) || ignores_nan || counts); }
-  bool is_segmented() const { return has(kOffsets) || (is_scan() && has(kFlags)); }
+  bool is_masked() const { return !is_scan() && (has(kFlags) || wrapped || ignores_nan || counts); }
+  bool is_segmented() const { return has(kOffsets) || (is_scan() && (has(kFlags) || wrapped)); }
   // These two are for offsets in host memory. The second finds the first that is no less.
   i64 offset(i64 segment) const {
     return dtype[kOffsets] == Dtype::kInt ? reinterpret_cast<const i32*>(data[kOffsets])[segment]

@@ -21,8 +21,9 @@ void write_signature(const Problem& problem, std::string& signature) {
 
   add(problem.fold, problem.element, problem.dtype, problem.parameter, problem.variant,
       problem.counts, problem.reverse, problem.exclusive, problem.ignores_nan, problem.columns,
-      problem.segments, reinterpret_cast<std::uintptr_t>(problem.program), problem.lead,
-      problem.kept.rank(), problem.axis.rank());
+      problem.opaque, problem.wrapped, problem.segments,
+      reinterpret_cast<std::uintptr_t>(problem.program), problem.lead, problem.kept.rank(),
+      problem.axis.rank());
   for (const i64 number : problem.numbers) add(number);
   for (const Dims* dims : {&problem.kept, &problem.axis}) {
     for (const Dim& dim : *dims) add(dim.size);

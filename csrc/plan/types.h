@@ -72,6 +72,15 @@ constexpr Dtype part_of(Dtype dtype) {
   return with_type(dtype, []<class T>() { return kDtypeOf<Part<T>>; });
 }
 
+// The type of `bytes` bytes that is floating if `element` is.
+constexpr Dtype word_dtype(Dtype element, int bytes) {
+  if (is_floating(part_of(element))) return bytes == 8 ? Dtype::kDouble : Dtype::kFloat;
+  return bytes == 8   ? Dtype::kLong
+         : bytes == 4 ? Dtype::kInt
+         : bytes == 2 ? Dtype::kShort
+                      : Dtype::kChar;
+}
+
 constexpr bool accepts(Takes takes, Dtype dtype) {
   if (part_of(dtype) != dtype) return takes != Takes::kReal && takes != Takes::kFloating;
   return takes == Takes::kAny || takes == Takes::kReal || is_floating(dtype);

@@ -153,10 +153,12 @@ def test_a_kernel_that_leaves_a_counter_set_fails_and_harms_no_other(plant, op):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
-def test_a_product_with_its_exponent_apart_passes(tmp_path, dtype):
+def test_the_kernels_of_opaque_states_pass(tmp_path, dtype):
+    x, ops = torch.full([3], 4, dtype=dtype), torch.ops.lanefold
     with emulate("cuda", cache=tmp_path):
-        fraction, exponent = torch.ops.lanefold._split_prod(torch.full([3], 4, dtype=dtype), [0])
-    assert (fraction, exponent) == (1, 6)
+        gathered = [torch.stack([part] * 2) for part in ops._fold_prod(x, [0], summarises=False)]
+        product, _ = ops._merge_prod(x, [0], gathered=gathered, place=0, groups=[])
+    assert product == 4**6
 
 
 def test_the_first_order_of_a_norm_has_no_say_in_the_verdict(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.inputs import REDUCTIONS, SCANS
 from tests.support.ranks import on_ranks
@@ -104,9 +105,11 @@ def scans(world):
         far_carries(CUTS[world][0], SCAN_OPTIONS[world - 2 :: 3])
 
 
-def as_on_a_gpu():
-    """Takes the paths that look at no value."""
-    return mock.patch.object(torch.Tensor, "is_cpu", False)
+class as_on_a_gpu(TorchDispatchMode):
+    """Under any mode, the derivatives take the paths that look at no value."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
 
 
 def far_gains(dtype):

@@ -32,7 +32,7 @@ def stock(op):
 
 def accepts(op, dtype):
     if dtype.is_complex:
-        return op in (*TAKE_DTYPE, "any", "all", "vector_norm")
+        return op in (*TAKE_DTYPE, "any", "all", "count_nonzero", "vector_norm")
     if op in ("mean", "logcumsumexp", "vector_norm", *SPREADS):
         return dtype.is_floating_point
     return dtype != torch.bool or not op.startswith("arg")

@@ -17,7 +17,8 @@ from lanefold._programs.call import Call, Operands
 from lanefold._programs.expressions import Number, dumps
 from lanefold._programs.operators import fold
 from lanefold._programs.source import type_name
-from lanefold._types import Dims, MinMax, ValuesIndices
+from lanefold._table import PUBLIC, reduction
+from lanefold._types import Dims
 
 Tensors = Tensor | Sequence[Tensor]
 Initial = Tensor | Number | Sequence[Tensor | Number]
@@ -25,12 +26,7 @@ Initial = Tensor | Number | Sequence[Tensor | Number]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MOST_TENSORS = 8
-# The keywords that each built-in reduction takes.
-_REDUCTIONS = {
-    name: {argument.name for argument in getattr(ops, name).default._schema.arguments}
-    for name in ops._public_names()
-    if "state" not in getattr(ops, name).overloads()
-}
+_REDUCTIONS = [name for name, row in PUBLIC.items() if not row.is_scan]
 
 
 def include_dir() -> str:
@@ -38,7 +34,7 @@ def include_dir() -> str:
     return str(Path(__file__).with_name("include"))
 
 
-def _tensors(xs: Any, name: str) -> Sequence[Tensor]:
+def tensors_of(xs: Any, name: str) -> Sequence[Tensor]:
     if isinstance(xs, Tensor):
         return (xs,)
     if not isinstance(xs, (tuple, list)) or not all(isinstance(x, Tensor) for x in xs):
@@ -135,7 +131,7 @@ def _as_text(call: Call) -> tuple[Any, Any, str]:
 
 
 def _fold(call: Call, operands: Operands, out: Tensors | None) -> Sequence[Tensor]:
-    outs = None if out is None else _tensors(out, "out")
+    outs = None if out is None else tensors_of(out, "out")
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
     tensors = operands.inputs, operands.initial, operands.flags, operands.offsets
@@ -200,7 +196,7 @@ def scan(
     The first call tries `combine` on sample values, and raises ValueError if grouping changes its
     result. Pass ``check_associative=False`` for one that is associative on your values only.
     """
-    inputs, several = _tensors(xs, "xs"), not isinstance(xs, Tensor)
+    inputs, several = tensors_of(xs, "xs"), not isinstance(xs, Tensor)
     function, numbers, identity = _trace_combine(combine, _dtypes(inputs), several, identity)
     if check_associative:
         _check_associative(function, None, numbers, identity)
@@ -244,7 +240,7 @@ def reduce(
     With `map`, what is folded is ``map(*xs)``, which is never stored and may be a tuple. The other
     keywords are those of `SeededSelection`.
     """
-    inputs, several = _tensors(xs, "xs"), not isinstance(xs, Tensor)
+    inputs, several = tensors_of(xs, "xs"), not isinstance(xs, Tensor)
     fields, mapping = _dtypes(inputs), None
     map_numbers: list[Number] = []
     if map is not None:
@@ -288,10 +284,11 @@ def map_reduce(
     """
     if op not in _REDUCTIONS:
         raise ValueError(f"op must be one of {', '.join(_REDUCTIONS)}, but is {op!r}")
+    row = reduction(op, dim)
     for name in options if initial is None else [*options, "initial"]:
-        if name not in _REDUCTIONS[op]:
+        if name not in row.keywords:
             raise TypeError(f"{op} takes no keyword {name!r}")
-    function, dtypes, numbers, _ = _trace(fn, _dtypes(_tensors(xs, "xs")), None, _zero_dim(xs))
+    function, dtypes, numbers, _ = _trace(fn, _dtypes(tensors_of(xs, "xs")), None, _zero_dim(xs))
     if len(dtypes) != 1:
         raise ValueError(f"fn returns {len(dtypes)} results, but {op} takes one")
 
@@ -300,14 +297,7 @@ def map_reduce(
         if "correction" in options:
             raise TypeError("give either unbiased or correction, not both")
         options["correction"] = float(options.pop("unbiased"))
-    if out is not None and "dtype" in _REDUCTIONS[op] and op != "vector_norm":
-        options.setdefault("dtype", _tensors(out, "out")[0].dtype)
-    if op in ("max", "min"):
-        op = f"a{op}" if dim is None else f"{op}.dim"
-    call = Call(op, None, function, numbers, (), _dims(dim), keepdim, options)
-    results = _fold(call, Operands(xs, _initial(initial, 1), where, offsets), out)
-    if len(results) == 1:
-        return results[0]
-    if op == "aminmax":
-        return MinMax(*results)
-    return ValuesIndices(*results) if "." in op else tuple(results)
+    if out is not None:
+        options = row.keywords_for(tensors_of(out, "out"), options)
+    call = Call(row.key, None, function, numbers, (), _dims(dim), keepdim, options)
+    return row.packed(_fold(call, Operands(xs, _initial(initial, 1), where, offsets), out))

@@ -24,6 +24,14 @@ class Operator:
     overload: str
     is_public: bool
     is_scan: bool
+    fold: str
+    """The monoid, as csrc/monoids/table.h names it."""
+    of_nothing: float
+    """The first result of a fold of no elements."""
+    selects: bool
+    """Whether a result is one of the elements, as an extreme is."""
+    casts_to_bool: bool
+    """Whether the elements are folded as truth values."""
     returns_positions: bool
     """Whether the last result, the state aside, holds positions."""
     out_sets_dtype: bool
@@ -42,6 +50,11 @@ class Operator:
     """The overload of ``torch.ops.lanefold``. The next two also take `out=` and `return_state`."""
     out: Any = None
     state: Any = None
+
+    @property
+    def key(self) -> str:
+        """The name and overload, as in "sum" and "max.dim"."""
+        return f"{self.name}.{self.overload}" if self.overload else self.name
 
     @property
     def with_dims(self) -> "Operator":
@@ -74,8 +87,7 @@ def _row(columns: dict[str, Any]) -> Operator:
     )
 
 
-# By name and overload, as in "sum" and "max.dim".
-OPERATORS = {f"{row.name}.{row.overload}".rstrip("."): row for row in map(_row, ops._operators())}
+OPERATORS = {row.key: row for row in map(_row, ops._operators())}
 # The first row of each function of the package.
 PUBLIC = {name: row for name, row in OPERATORS.items() if row.is_public and not row.overload}
 # The row of each overload that takes its options as tensors.

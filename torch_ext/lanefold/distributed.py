@@ -7,17 +7,17 @@ count along the whole dim. The other keywords are those of ``lanefold.<name>``.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from torch import Tensor
 
 from lanefold._arguments import torch_arguments
 from lanefold._calls import as_tensor
-from lanefold._library import ops
+from lanefold._sharding import own
 from lanefold._sharding.exchange import Ranks
-from lanefold._sharding.reductions import reduce
-from lanefold._sharding.scans import scan
+from lanefold._sharding.folds import fold
+from lanefold._table import OPERATORS
 from lanefold._types import Dim, Dims, MinMax, Numeric, ValuesIndices
 
 if TYPE_CHECKING:  # not every build of torch has it
@@ -43,15 +43,10 @@ class Sharded(Protocol[_Result]):
         """
 
 
-def _sharded(name: str, run: Callable[..., Any]) -> Any:
-    packet = getattr(ops, name)
-    keywords = {
-        argument.name
-        for overload in packet.overloads()
-        if "out" not in overload
-        for argument in getattr(packet, overload)._schema.arguments
-    }
-    keywords -= {"self", "b", "offsets", "include_initial", "return_state"}
+def _sharded(name: str) -> Any:
+    rows = [row for row in OPERATORS.values() if row.name == name]
+    keywords = {key for row in rows for key in row.keywords}
+    keywords -= {rows[0].input, "offsets", "include_initial"}
 
     def function(
         x: Tensor,
@@ -63,7 +58,12 @@ def _sharded(name: str, run: Callable[..., Any]) -> Any:
     ) -> Any:
         if unknown := options.keys() - keywords:
             raise TypeError(f"lanefold.distributed.{name} takes no keyword {unknown.pop()!r}")
-        return run(name, Ranks([group], check), x, dim, **options)
+        if options.get("indices"):
+            del options["indices"]
+        # Of the rows that share a name, the first serves that takes all the arguments.
+        row = next(row for row in rows if row.keywords >= {"dim", *options})
+        dims = list(dim) if isinstance(dim, Sequence) and not row.is_scan else [dim]
+        return fold(row, Ranks([group], check), x, dims, options)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`lanefold.{name}` along a sharded dim. See `Sharded`."
@@ -71,32 +71,33 @@ def _sharded(name: str, run: Callable[..., Any]) -> Any:
     return function if "a" in keywords else torch_arguments(function)
 
 
-cumsum: Sharded[Tensor] = _sharded("cumsum", scan)
-cumprod: Sharded[Tensor] = _sharded("cumprod", scan)
-cummax: Sharded[Any] = _sharded("cummax", scan)
-cummin: Sharded[Any] = _sharded("cummin", scan)
-logcumsumexp: Sharded[Tensor] = _sharded("logcumsumexp", scan)
-_recurrence: Sharded[Tensor] = _sharded("linear_recurrence", scan)
+cumsum: Sharded[Tensor] = _sharded("cumsum")
+cumprod: Sharded[Tensor] = _sharded("cumprod")
+cummax: Sharded[Any] = _sharded("cummax")
+cummin: Sharded[Any] = _sharded("cummin")
+logcumsumexp: Sharded[Tensor] = _sharded("logcumsumexp")
+_recurrence: Sharded[Tensor] = _sharded("linear_recurrence")
 
-sum: Sharded[Tensor] = _sharded("sum", reduce)
-nansum: Sharded[Tensor] = _sharded("nansum", reduce)
-mean: Sharded[Tensor] = _sharded("mean", reduce)
-prod: Sharded[Tensor] = _sharded("prod", reduce)
-amax: Sharded[Tensor] = _sharded("amax", reduce)
-amin: Sharded[Tensor] = _sharded("amin", reduce)
-aminmax: Sharded[MinMax] = _sharded("aminmax", reduce)
-max: Sharded[ValuesIndices] = _sharded("max", reduce)
-min: Sharded[ValuesIndices] = _sharded("min", reduce)
-argmax: Sharded[Tensor] = _sharded("argmax", reduce)
-argmin: Sharded[Tensor] = _sharded("argmin", reduce)
-var: Sharded[Tensor] = _sharded("var", reduce)
-std: Sharded[Tensor] = _sharded("std", reduce)
-var_mean: Sharded[tuple[Tensor, Tensor]] = _sharded("var_mean", reduce)
-std_mean: Sharded[tuple[Tensor, Tensor]] = _sharded("std_mean", reduce)
-logsumexp: Sharded[Tensor] = _sharded("logsumexp", reduce)
-any: Sharded[Tensor] = _sharded("any", reduce)
-all: Sharded[Tensor] = _sharded("all", reduce)
-vector_norm: Sharded[Tensor] = _sharded("vector_norm", reduce)
+sum: Sharded[Tensor] = _sharded("sum")
+count_nonzero: Sharded[Tensor] = _sharded("count_nonzero")
+nansum: Sharded[Tensor] = _sharded("nansum")
+mean: Sharded[Tensor] = _sharded("mean")
+prod: Sharded[Tensor] = _sharded("prod")
+amax: Sharded[Tensor] = _sharded("amax")
+amin: Sharded[Tensor] = _sharded("amin")
+aminmax: Sharded[MinMax] = _sharded("aminmax")
+max: Sharded[ValuesIndices] = _sharded("max")
+min: Sharded[ValuesIndices] = _sharded("min")
+argmax: Sharded[Tensor] = _sharded("argmax")
+argmin: Sharded[Tensor] = _sharded("argmin")
+var: Sharded[Tensor] = _sharded("var")
+std: Sharded[Tensor] = _sharded("std")
+var_mean: Sharded[tuple[Tensor, Tensor]] = _sharded("var_mean")
+std_mean: Sharded[tuple[Tensor, Tensor]] = _sharded("std_mean")
+logsumexp: Sharded[Tensor] = _sharded("logsumexp")
+any: Sharded[Tensor] = _sharded("any")
+all: Sharded[Tensor] = _sharded("all")
+vector_norm: Sharded[Tensor] = _sharded("vector_norm")
 
 
 @torch_arguments
@@ -111,3 +112,32 @@ def linear_recurrence(
 ) -> Tensor:
     """`lanefold.linear_recurrence` along a sharded dim. `a` broadcasts to this rank's `b`."""
     return _recurrence(b, dim, group=group, check=check, a=as_tensor(a), **options)
+
+
+@torch_arguments
+def scan(
+    combine: Callable[[Any, Any], Any],
+    xs: Tensor | Sequence[Tensor],
+    dim: Dim,
+    *,
+    group: ProcessGroup | None = None,
+    check: bool = True,
+    **options: Any,
+) -> Any:
+    """`lanefold.scan` along a sharded dim. It needs `identity`, as that does."""
+    return own.scan(Ranks([group], check), combine, xs, cast(int, dim), **options)
+
+
+@torch_arguments
+def reduce(
+    combine: Callable[[Any, Any], Any],
+    xs: Tensor | Sequence[Tensor],
+    dim: Dims,
+    *,
+    group: ProcessGroup | None = None,
+    check: bool = True,
+    **options: Any,
+) -> Any:
+    """`lanefold.reduce` along a sharded dim. It needs `identity`, as that does."""
+    dims: Any = dim if isinstance(dim, Sequence) else [dim]
+    return own.reduce(Ranks([group], check), combine, xs, dims, **options)

@@ -176,7 +176,7 @@ struct Scan {
 
   static void rows(const Block& block, void* states, const void* carries) {
     if constexpr (kSerialRow > 0) {
-      if (block.problem.length() <= kSerialRow) {
+      if (block.problem.length() <= kSerialRow && block.problem.opaque == 0) {
         using Serial = SerialRows<M, T>;
         const auto loop =
             block.problem.exclusive ? Serial::template rows<true> : Serial::template rows<false>;

@@ -54,7 +54,8 @@ struct SerialRows {
     }
   }
 
-  // A row is never more than one chunk, so it has no carry, and no pass that only finds its total.
+  // A row is never more than one chunk and has no opaque seed, so it has no carry, and no pass that
+  // only finds its total.
   template <bool kExclusive>
   __attribute__((noinline)) LF_LOOP static void rows(const Block& block, State* states) {
     const Pitches pitches(block, &Plane::pitch);

@@ -12,6 +12,7 @@ from lanefold._library import ops
 from lanefold._programs.expressions import Function, Number
 from lanefold._programs.identity import check_identity
 from lanefold._programs.source import Program, map_program, monoid_program
+from lanefold._table import OPERATORS
 
 Change = Tensor | None  # a gradient or a tangent, with None for zero
 
@@ -49,7 +50,7 @@ class Call:
         return len(operands.inputs) > len(self.map.inputs if self.map else self.combine.dtypes)
 
     def _program(self, operands: Operands, ignore_nan: bool) -> Program:
-        for_nan = int(self.op in ("prod", "all")) if ignore_nan else None
+        for_nan = int(OPERATORS[self.op].of_nothing) if ignore_nan and not self.combine else None
         key = self.combine, self.map, repr(self.identity), len(operands.inputs), ignore_nan, for_nan
         if (program := _programs.get(key)) is None:
             if combine := self.combine:
@@ -67,8 +68,10 @@ class Call:
         options, drops_nan = self.options, False
         if options.get("ignore_nan"):
             # A cast to an integer would hide NaN from a built-in monoid, so the program sees to it.
-            dtype = torch.bool if self.op in ("any", "all") else options.get("dtype")
-            drops_nan = self.combine is not None or not (dtype is None or dtype.is_floating_point)
+            dtype = options.get("dtype", torch.float32)
+            drops_nan = bool(
+                self.combine or OPERATORS[self.op].casts_to_bool or not dtype.is_floating_point
+            )
             options = {**options, "ignore_nan": not drops_nan}
         program = self._program(operands, drops_nan)
         numbers: Any = program.numbers and [self.numbers[k] for k in program.numbers]

@@ -8,25 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanefold._library import ops
 from lanefold._programs.call import Call, Change, Fold, Operands
 from lanefold._programs.chain_rule import elementwise, total, with_care
 from lanefold._programs.expressions import Expr, Function, leaves, slopes, substitute, widened
 from lanefold._programs.source import rounded
 from lanefold._programs.transforms import split_duals
+from lanefold._table import OPERATORS
 from lanefold._transfer import to_device
-
-# These compare the elements with the initial value in the elements' own dtype.
-_EXTREMES = ("amax", "amin", "aminmax", "max.dim", "min.dim")
 
 
 def built_in(
     op: str, x: Tensor, dim: Sequence[int] | None, keepdim: bool, **options: Any
 ) -> list[Tensor]:
-    name, _, overload = op.partition(".")
     given = {key: value for key, value in options.items() if value is not None}
-    reduction = getattr(getattr(ops, name), overload or "default")
-    results = reduction(x, dim=dim, keepdim=keepdim, **given)
+    results = OPERATORS[op].plain(x, dim=dim, keepdim=keepdim, **given)
     return [results] if isinstance(results, Tensor) else list(results)
 
 
@@ -70,10 +65,12 @@ class MapDerivatives:
         assert call.map is not None
         self.call, self.map, self.operands, self.fold = call, call.map, operands, fold
         self.careful, self.shape, self.device = careful, operands.shape(), operands.inputs[0].device
+        self.row = OPERATORS[call.op]
         # The derivatives of a sum do not depend on what was summed, which is then never stored.
-        self.linear = call.op in ("sum", "mean") and not call.options.get("ignore_nan")
+        self.linear = self.row.fold == "Total" and not call.options.get("ignore_nan")
         # The gradient of one element may be too small for 16 bits, where that of an input is not.
-        self.dtype = call.map.dtypes[0] if call.op in _EXTREMES else widened(call.map.dtypes[0])
+        # An extreme, though, must compare the elements with the initial value in their own dtype.
+        self.dtype = call.map.dtypes[0] if self.row.selects else widened(call.map.dtypes[0])
         self.options = {k: widened(x) if k == "dtype" else x for k, x in call.options.items()}
 
     def _mapped(self) -> Tensor:
@@ -106,7 +103,7 @@ class MapDerivatives:
         )
 
         kept = self.operands.flags
-        if self.call.op == "nansum" or self.call.options.get("ignore_nan"):
+        if self.row.fold == "Nansum" or self.call.options.get("ignore_nan"):
             kept = mapped == mapped if kept is None else (mapped == mapped) & kept
 
         def of_input(k: int) -> Change:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from lanefold._library import ops
 from lanefold._sharding.exchange import Ranks
-from lanefold._sharding.reductions import reduce
-from lanefold._sharding.scans import scan
+from lanefold._sharding.folds import fold
+from lanefold._table import ROWS, Operator, resolve
 
 # For each dim of the mesh, the dim of the input that it shards.
 Sharding = Sequence[int | None]
@@ -60,38 +59,28 @@ def _meta(x: Tensor) -> Tensor:
 
 def call(op: Any, *args: Any, **kwargs: Any) -> Any:
     """As the overload `op` of torch.ops.lanefold would."""
-    schema = op._schema
-    name = schema.name.removeprefix("lanefold::")
-    names = [argument.name for argument in schema.arguments]
-    kwargs |= dict(zip(names, args, strict=False))
+    row, arguments = ROWS[op], op._schema.arguments
+    kwargs |= {argument.name: value for argument, value in zip(arguments, args, strict=False)}
     # On no data, the operator itself checks the arguments and gives the shapes.
-    wholes = op(**{k: _meta(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()})
-    if outs := [kwargs.pop(argument.name) for argument in schema.arguments if argument.is_out]:
-        if "dtype" in names and "ord" not in names and kwargs.get("dtype") is None:
-            kwargs["dtype"] = outs[0].dtype
-        results = call(
-            getattr(getattr(ops, name), schema.overload_name[:-3].rstrip("_") or "default"),
-            **kwargs,
-        )
+    metas = {key: _meta(x) if isinstance(x, Tensor) else x for key, x in kwargs.items()}
+    wholes = op(**metas)
+    if outs := [kwargs.pop(argument.name) for argument in arguments if argument.is_out]:
+        results = call(row.plain, **row.keywords_for(outs, kwargs))
         copies = tuple(map(Tensor.copy_, outs, [results] if len(outs) == 1 else results))
         return copies[0] if len(outs) == 1 else copies
 
-    input = "b" if "b" in names else "self"
-    x = kwargs[input]
+    x = kwargs[row.input]
     if not isinstance(x, DTensor):
-        raise TypeError(f"{name}(): b must be a DTensor if a is")
-    mesh, dim = x.device_mesh, kwargs.get("dim")
-    folded = [d % max(x.dim(), 1) for d in ([dim] if isinstance(dim, int) else dim or [])]
-    if not folded and not (dim is not None and name in ("any", "all")):
-        folded = list(range(x.dim()))
+        raise TypeError(f"{row.name}(): b must be a DTensor if a is")
+    mesh, resolved = x.device_mesh, resolve(op, **metas)
+    folded, end_shape = resolved.dims, resolved.end_shape
     sharding = [p.dim % x.dim() if type(p) is Shard else None for p in x.placements]
     crossed = [k for k, d in enumerate(sharding) if d in folded and mesh.size(k) > 1]
-    scans, drops = "reverse" in names, not kwargs.get("keepdim") and kwargs.get("offsets") is None
+    drops = len(end_shape) < x.dim()
     of_ends = [
         None if d is None or d in folded else d - drops * sum(f < d for f in folded)
         for d in sharding
     ]
-    end_shape = [size for d, size in enumerate(x.shape) if d not in folded or not drops]
 
     layouts = {"initial": (of_ends, end_shape), "offsets": (sharding, ())}
     for key, value in kwargs.items():
@@ -99,21 +88,14 @@ def call(op: Any, *args: Any, **kwargs: Any) -> Any:
             kwargs[key] = _local(value, mesh, *layouts.get(key, (sharding, x.shape)))
 
     if crossed:
-        results = _across(
-            name,
-            Ranks([mesh.get_group(k) for k in crossed], check=False),
-            kwargs.pop(input),
-            folded,
-            _starts(x.shape, mesh, sharding),
-            scans,
-            kwargs,
-        )
+        ranks = Ranks([mesh.get_group(k) for k in crossed], check=False)
+        results = _across(row, ranks, folded, _starts(x.shape, mesh, sharding), kwargs)
     else:
         results = op(**kwargs)
     several = not isinstance(wholes, Tensor)
     results, wholes = (list(results), wholes) if several else ([results], [wholes])
     for k, whole in enumerate(wholes):
-        is_end = not scans or (kwargs.get("return_state") and k == len(wholes) - 1)
+        is_end = not row.is_scan or (kwargs.get("return_state") and k == len(wholes) - 1)
         placements = _placements(of_ends if is_end else sharding)
         results[k] = DTensor.from_local(
             results[k], mesh, placements, shape=whole.shape, stride=whole.stride()
@@ -122,26 +104,17 @@ def call(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _across(
-    name: str,
-    ranks: Ranks,
-    x: Tensor,
-    folded: list[int],
-    starts: list[int],
-    scans: bool,
-    kwargs: dict[str, Any],
+    row: Operator, ranks: Ranks, folded: list[int], starts: list[int], kwargs: dict[str, Any]
 ) -> Any:
-    dim = kwargs.pop("dim", None)
-    given = {key: value for key, value in kwargs.items() if value is not None}
+    given = {key: value for key, value in kwargs.items() if value is not None and key != "dim"}
     refused = [
         key
         for key in ("offsets", "include_initial", "return_state")
         if given.pop(key, False) is not False
     ]
-    if refused or (scans and len(folded) > 1):
+    if refused or (row.is_scan and len(folded) > 1):
         raise NotImplementedError(
-            f"{name}(): {(refused or ['dim=None'])[0]} does not go with a sharded dim"
+            f"{row.name}(): {(refused or ['dim=None'])[0]} does not go with a sharded dim"
         )
-    if scans:
-        return scan(name, ranks, x, folded[0], **given)
-    name = f"a{name}" if name in ("max", "min") and dim is None else name
-    return reduce(name, ranks, x, folded, starts=starts, **given)
+    x = given.pop(row.input)
+    return fold(row.with_dims, ranks, x, folded, given, starts)

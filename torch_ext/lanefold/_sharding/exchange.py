@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._sharding.states import needs_gradient, refuse_second_derivative
 
 T = TypeVar("T")
 
@@ -50,9 +50,17 @@ class Ranks:
             rank = rank * dist.get_world_size(group) + dist.get_rank(group)
         return rank
 
-    def in_order(self, reverse: bool) -> range:
-        """The ranks, in the direction of travel."""
-        return range(math.prod(map(dist.get_world_size, self.groups)))[:: -1 if reverse else 1]
+    @property
+    def size(self) -> int:
+        return math.prod(map(dist.get_world_size, self.groups))
+
+    @property
+    def names(self) -> list[str]:
+        return [(group or dist.group.WORLD).group_name for group in self.groups]  # type: ignore[union-attr]
+
+    def earlier(self, stacked: Tensor, reverse: bool) -> Tensor:
+        """The entries of the ranks that come before this one, in the direction of travel."""
+        return stacked[self.rank + 1 :].flip(0) if reverse else stacked[: self.rank]
 
     def gather_rows(self, rows: Tensor) -> Tensor:
         for group in reversed(self.groups):
@@ -75,19 +83,21 @@ class Ranks:
             rows = received.movedim(0, dim)
         return rows.flatten(0, -2)
 
-    def agreed(self, call: str, device: torch.device, work: Callable[[], T]) -> T:
-        """Does this rank's own work. If that fails on any, or their calls differ, all raise."""
-        if not self.check:
-            return work()
+    def agreed(self, call: str, x: Tensor, work: Callable[[], T]) -> T:
+        """Does this rank's work on its shard. If one rank fails or the calls differ, all raise."""
         try:
+            if x.dim() == 0:
+                raise ValueError(f"{call}: a 0-d tensor has no dim to shard")
             result = work()
         except Exception as error:
-            self._compare(f"{call}, which raised {error!r}", device, error)
+            self._compare(f"{call}, which raised {error!r}", x.device, error)
             raise
-        self._compare(call, device, None)
+        self._compare(call, x.device, None)
         return result
 
     def _compare(self, call: str, device: torch.device, cause: Exception | None) -> None:
+        if not self.check:
+            return
         digest = torch.tensor(
             [list(hashlib.sha256(call.encode()).digest()[:8])], dtype=torch.uint8, device=device
         )
@@ -116,7 +126,7 @@ def describe(name: str, x: Tensor, dims: Sequence[Any], **others: object) -> str
     def text(value: object) -> str:
         if not isinstance(value, Tensor):
             return f"= {value}"
-        if value.requires_grad and torch.is_grad_enabled():
+        if needs_gradient(value):
             return f"of {value.dtype} with grad"
         return f"of {value.dtype}" + (
             f" = {value.item()}" if value.dim() == 0 and value.is_cpu else ""
@@ -126,51 +136,63 @@ def describe(name: str, x: Tensor, dims: Sequence[Any], **others: object) -> str
     return f"{name} over ({shape}) with {', '.join([f'x {text(x)}', f'dims = {dims}', *given])}"
 
 
+def needs_gradient(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, ranks: Ranks, initial: Tensor | None, *states: Tensor
-    ) -> tuple[Tensor | None, ...]:
-        ctx.ranks = ranks
-        gathered = ranks.gather(*states)
-        ctx.mark_non_differentiable(
-            *(x for x in gathered if not (x.is_floating_point() or x.is_complex()))
-        )
-        return None if initial is None else initial.clone(), *gathered
+    def forward(ctx: Any, ranks: Ranks, initial: int | None, *states: Tensor) -> tuple[Tensor, ...]:
+        ctx.ranks, ctx.initial = ranks, initial
+        gathered = [
+            *(x.clone() for x in states[: initial or 0]),
+            *ranks.gather(*states[initial or 0 :]),
+        ]
+        ctx.mark_non_differentiable(*(x for x in gathered if not x.is_floating_point()))
+        return tuple(gathered)
 
     @staticmethod
-    def backward(
-        ctx: Any, of_initial: Tensor | None, *gradients: Tensor
-    ) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        wanted = ctx.needs_input_grad[1:]
-        if of_initial is None:
-            found = [
-                g[ctx.ranks.rank] for g, want in zip(gradients, wanted[1:], strict=True) if want
-            ]
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("a fold along a sharded dim does not take create_graph=True")
+        wanted = ctx.needs_input_grad[2:]
+        if ctx.initial is None:
+            found = [g[ctx.ranks.rank] for g in compress(gradients, wanted)]
         else:
             # Each rank has used the states of others, and so has a part of their gradients.
-            rows = of_initial.expand(len(gradients[0]), *of_initial.shape), *gradients
-            sent = [g for g, want in zip(rows, wanted, strict=True) if want]
+            count = ctx.initial
+            rows = [g.expand(ctx.ranks.size, *g.shape) for g in gradients[:count]]
+            sent = [*compress([*rows, *gradients[count:]], wanted)]
             received = _unpack(ctx.ranks.swap_rows(_pack(sent)), [g[0] for g in sent])
             found = [ops.sum(parts, 0) for parts in received]
-        return None, *(found.pop(0) if want else None for want in wanted)
+        return None, None, *(found.pop(0) if want else None for want in wanted)
 
 
 _gather: Any = _Gather.apply
 
 
-def gather_for_reduction(ranks: Ranks, *states: Tensor) -> Sequence[Tensor]:
-    """Every rank's states, stacked. All get the same gradient, so each has that of its own."""
-    if not needs_gradient(*states):
-        return ranks.gather(*states)
-    gathered: Sequence[Tensor] = _gather(ranks, None, *states)[1:]
+def gather_for_reduction(ranks: Ranks, states: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Every rank's states, stacked. All ranks get the same gradient, so none is exchanged."""
+    gathered: Sequence[Tensor] = _gather(ranks, None, *states)
     return gathered
 
 
-def gather_for_scan(ranks: Ranks, initial: Tensor, *states: Tensor) -> Sequence[Tensor]:
-    """`initial`, then the stacked states. A rank joins the backward pass by using the first."""
-    if not needs_gradient(initial, *states):
-        return initial, *ranks.gather(*states)
-    gathered: Sequence[Tensor] = _gather(ranks, initial, *states)
+def gather_for_scan(
+    ranks: Ranks, initial: Sequence[Tensor], states: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """`initial`, and then the stacked states. Each rank must use the former, and so joins the
+    exchange of the backward pass even if it has no use for any state.
+    """
+    gathered: Sequence[Tensor] = _gather(ranks, len(initial), *initial, *states)
     return gathered
+
+
+def _gather_by_name(tensors: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:
+    c10d: Any = dist.distributed_c10d
+    return Ranks([*map(c10d._resolve_process_group, groups)], check=False).gather(*tensors)
+
+
+# The scans in csrc/ops/shards.h make their further exchanges through this.
+_library = torch.library.Library("lanefold", "FRAGMENT")
+_library.define("_gather(Tensor[] tensors, str[] groups) -> Tensor[]")
+_library.impl("_gather", _gather_by_name, "CompositeExplicitAutograd")

@@ -1,0 +1,153 @@
+#include "ops/shards.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include "ops/autograd.h"
+#include "ops/binding.h"
+#include "ops/data_checks.h"
+#include "ops/derivatives.h"
+#include "ops/devices.h"
+
+namespace lanefold::ops {
+namespace {
+
+using at::Tensor;
+
+Tensors fold_shard(const Call& call, const Tensors& results, bool summarises) {
+  const Request& request = call.request;
+  Tensors folded{fold_to_state(call, results),
+                 at::scalar_tensor(call.length, request.input.options().dtype(at::kLong))};
+  if (summarises && !call.is_scan() && !at::isIntegralType(call.dtypes[0], /*includeBool=*/true)) {
+    const Tensor flags = request.flags != nullptr ? *request.flags : Tensor();
+    folded.append(summary_of(Linearisation(call.op, request),
+                             {{request.input, {}, {}}, flags, {}, {}, results}));
+  }
+  return folded;
+}
+
+// An infinity does not distribute over a sum. So where the merged carry of any shard of a
+// recurrence is not finite, each shard scans on from the one before it, as a serial loop would. A
+// GPU would have to wait to find those lines, and keeps the merged carries.
+Tensor carry_of_recurrence(const Call& call, const Shards& shards, const Tensor& states) {
+  const Request& request = call.request;
+  const auto carry_of = [&](int64_t turn) { return merge_to_seed(call, states.slice(0, 0, turn)); };
+  Tensor carry = carry_of(shards.earlier());
+  if (!runs_on_host(carry.device())) return carry;
+  // Only a reset makes a carry finite again.
+  Tensor finite = carry_of(shards.count() - 1).isfinite();
+  for (int64_t turn = 0; request.flags != nullptr && turn + 1 < shards.count(); ++turn)
+    finite.logical_and_(carry_of(turn).isfinite());
+  if (finite.all().item<bool>()) return carry;
+
+  Tensor running = carry_of(0);
+  for (int64_t turn = 0; turn < shards.count(); ++turn) {
+    if (turn == shards.earlier()) {
+      carry = carry.where(finite, running);
+      running = call_op(call.op.name, "state", {*request.gain, request.input, call.axis, running},
+                        {{"reset", request.flags != nullptr ? *request.flags : Tensor()},
+                         {"reverse", shards.reverse},
+                         {"return_state", true}})[1];
+    }
+    running = shards.exchange(running)[0][turn];
+  }
+  return carry;
+}
+
+// Returns the merged state.
+Tensor merge_shards(const Call& call, const Tensors& results) {
+  const Shards shards(call.request);
+  const Tensor states = shards.in_order(shards.gathered.at(kStates));
+  if (!call.is_scan()) {
+    const bool reads_length = call.op.divisor != Divisor::kNone && runs_on_host(states.device());
+    return merge_states(call, results, states,
+                        reads_length ? shards.gathered.at(kLengths).sum().item<int64_t>() : 0);
+  }
+  Tensor merged = merge_states(call, results, states.slice(0, 0, shards.earlier()), 0);
+  if (call.fold != plan::Fold::kRecurrence) {
+    scan_from_state(call, results, merged);
+    return merged;
+  }
+  Request seeded = call.request;
+  const Tensor carry = carry_of_recurrence(call, shards, states);
+  seeded.initial = &carry;
+  if (seeded.input.numel() > 0) fold(Call(call.op, seeded), results);
+  return merged;
+}
+
+class ShardKernel final : public c10::OperatorKernel {
+ public:
+  ShardKernel(const Operator& op, const c10::FunctionSchema& schema)
+      : op_(op), signature_(schema) {}
+
+  void operator()(const c10::OperatorHandle& /*handle*/, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) const {
+    const Request request = signature_.read(*stack);
+    TORCH_CHECK_NOT_IMPLEMENTED(request.offsets == nullptr && !request.options.include_initial,
+                                op_.name, "(): a shard takes neither offsets nor include_initial");
+    const Call call(op_, request);
+    check_data(call);
+    Tensors results;
+    for (const at::ScalarType dtype : call.dtypes)
+      results.push_back(allocate(call.shape, dtype, request.input.device()));
+
+    if (request.gathered != nullptr) {
+      results.push_back(merge_shards(call, results));
+      return signature_.answer(*stack, std::move(results));
+    }
+    const Tensors folded = fold_shard(call, results, stack->back().toBool());
+    torch::jit::drop(*stack, signature_.count);
+    stack->emplace_back(at::TensorList(folded).vec());
+  }
+
+ private:
+  const Operator& op_;
+  Signature signature_;
+};
+
+}  // namespace
+
+Shards::Shards(const Request& request) : reverse(request.options.reverse) {
+  if (request.gathered == nullptr) return;
+  gathered = request.gathered[0].toTensorVector();
+  place = request.gathered[1].toInt();
+  groups = request.gathered[2];
+}
+
+// lanefold/_sharding/exchange.py defines this operator.
+std::vector<Tensor> Shards::exchange(at::TensorList tensors) const {
+  torch::jit::Stack stack{tensors, groups};
+  c10::Dispatcher::singleton().findSchemaOrThrow("lanefold::_gather", "").callBoxed(stack);
+  std::vector<Tensor> stacked = stack[0].toTensorVector();
+  for (Tensor& x : stacked) x = in_order(x);
+  return stacked;
+}
+
+void define_shard_steps(torch::Library& library, const Operator& op,
+                        const c10::FunctionSchema& plain) {
+  // Extremes that have positions, or are found by them, go through lanefold/_sharding/positions.py.
+  if (!op.is_public() || op.returns_positions() || (op.is_scan() && op.typing == Typing::kInputs))
+    return;
+  const auto define = [&](const char* step, const char* more, const std::string& returns) {
+    const std::string name = c10::str(step, op.name, *op.overload != 0 ? "." : "", op.overload);
+    const c10::FunctionSchema ending =
+        torch::schema(c10::str(name, "(*, ", more, ") -> ", returns).c_str());
+    std::vector<c10::Argument> arguments = plain.arguments();
+    arguments.insert(arguments.end(), ending.arguments().begin(), ending.arguments().end());
+    const c10::FunctionSchema schema = ending.cloneWithArguments(std::move(arguments));
+    library.def(c10::FunctionSchema(schema));
+    for (const Backend& backend : kBackends) {
+      library.impl(name.c_str(),
+                   torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunctor(
+                                                    std::make_unique<ShardKernel>(op, schema))));
+    }
+    return std::pair(name, schema);
+  };
+  define("_fold_", "bool summarises", "Tensor[]");
+  const auto [name, schema] =
+      define("_merge_", "Tensor[] gathered, int place, str[] groups",
+             op.returns == Returns::kBoth ? "(Tensor, Tensor, Tensor)" : "(Tensor, Tensor)");
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::Autograd, autograd_kernel(op, schema)));
+}
+
+}  // namespace lanefold::ops
