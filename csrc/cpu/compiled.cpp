@@ -57,7 +57,7 @@ std::string source_of(const Spec& spec) {
   return out.str();
 }
 
-// A name that only this process knows of, for as long as it takes to load a library.
+// A file in a private temporary folder, which lasts only until the library in it is loaded.
 struct TemporaryFile {
   TemporaryFile() {
     if (mkdtemp(folder.data()) == nullptr) {

@@ -5,8 +5,9 @@
 
 namespace lanefold::cpu {
 
-// A built-in monoid folds elements of `held`, which may be wider than the problem's. Groups must
-// lie along the last kept dim, and unless `gathered`, blocks along the last dim of the axis.
+// A built-in monoid folds elements of `held`, which may be wider than the problem's dtype. A
+// group's lines must lie along the last kept dim. Unless `gathered`, a block's positions must lie
+// along the last dim of the axis.
 const Kernels& program_kernels(const plan::Problem& problem, plan::Dtype held, bool wrapped,
                                bool gathered);
 

@@ -45,7 +45,7 @@ bool parent_may_have_openmp() {
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 bool lost_threads = is_forked() && parent_may_have_openmp();
 
-// This is new in OpenMP 5. It is found by name so that the library links no runtime of its own.
+// This function is new in OpenMP 5. It is found by name so that the library links no runtime.
 const auto pause_openmp =
     reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
 

@@ -23,7 +23,7 @@ std::fenv_t float_mode() {
   return mode;
 }
 
-// How a thread rounds and whether it flushes subnormals, until this is destroyed.
+// Sets how this thread rounds and whether it flushes subnormals, until the guard is destroyed.
 class FloatModeGuard {
  public:
   explicit FloatModeGuard(const std::fenv_t& mode) { std::fesetenv(&mode); }
@@ -62,7 +62,7 @@ int thread_count() {
 }
 
 // at::parallel_for is a template that would call OpenMP from this library, and a process may hold
-// several OpenMP runtimes. This one runs inside torch, and so on torch's own threads.
+// several OpenMP runtimes. torch::stable::parallel_for runs inside torch, on torch's threads.
 void parallel_for(i64 count, int threads, const std::function<void(i64, i64)>& work) {
   // torch.set_flush_denormal() reaches only the thread that calls it, and those that it starts.
   const std::fenv_t mode = float_mode();

@@ -30,13 +30,13 @@ inline bool may_repeat(const plan::Problem& problem, Operand operand) {
 
 enum Layout : u8 {
   kRows,     // a block's rows are lines, and its width runs along the axis
-  kColumns,  // the other way round
-  // So few columns, with no gap between rows, that a vector holds several positions.
+  kColumns,  // a block's rows are positions, and its width runs across lines
+  // Columns that are contiguous and so few that one vector holds several positions.
   kNarrow,
   kLayouts
 };
 
-// Only columns come in several layers, each with lines and states of its own.
+// The memory that one call of a loop takes. Only columns have several layers of lines.
 struct Block {
   explicit Block(const plan::Problem& problem) : problem(problem) {}
 
@@ -45,26 +45,26 @@ struct Block {
   i64 layers = 1;
   i64 rows = 1;
   i64 width = 1;
-  i64 position = 0;  // of the first element, in the direction of travel
+  i64 position = 0;  // where the block begins, in the direction of travel
 };
 
-// A state holds `lanes` lines side by side. Row scans alone have one state for each line.
+// One monoid's loops. A state holds `lanes` lines side by side, but only one in a scan of rows.
 struct Kernels {
   int lanes;
   int state_bytes;
   int index_bytes;
   int laws;
-  int narrow_columns;                   // the most that `kNarrow` takes
-  int short_row;                        // the longest that is quicker to turn into a column
+  int narrow_columns;                   // the most columns that `kNarrow` takes
+  int short_row;                        // the longest row that is quicker to fold transposed
   plan::PerOperand<plan::Dtype> dtype;  // what the loops read and write
 
   void (*clear)(void* states, i64 count);
   void (*merge)(void* states, const void* later, i64 count);
-  // Reads `width` seeds for each layer. Packed ones, and packed states, lie `pitch` apart.
+  // Reads `width` seeds for each layer. Seeds and states of several words lie `pitch` apart.
   void (*seed)(const Block& block, void* states);
 
-  // Each of these appends the block to `states`. A scan writes
-  // results if the block has a plane for them, with `carries` (which may be null) in front of each.
+  // Each loop appends the block to `states`. If the block has a plane for results, a scan writes
+  // them, with `carries` (which may be null) combined in front of each.
   void (*fold[kLayouts])(const Block& block, void* states, const void* carries);
 
   // Writes `width` results, or a scan's states, for each layer.
@@ -74,8 +74,8 @@ struct Kernels {
 // Casts adjacent elements as torch does. A pair is cast only to a pair or to bool.
 using Converter = void (*)(const std::byte* from, std::byte* to, i64 count);
 
-// Each loop takes seconds to compile, so those that are seldom used exist for fewer dtypes. This is
-// the one that a fold's loops hold an element as. They are `wrapped` with a mask or segments.
+// The dtype in which a fold's loops hold an element. A loop takes seconds to compile, so rare loops
+// exist for fewer dtypes. `wrapped` says that the monoid is `Masked` or `Segmented`.
 constexpr plan::Dtype loop_dtype(plan::Fold fold, plan::Dtype element, bool wrapped) {
   using plan::Fold;
   if (!plan::is_floating(plan::part_of(element))) return wrapped ? plan::Dtype::kLong : element;
@@ -87,7 +87,7 @@ constexpr plan::Dtype loop_dtype(plan::Fold fold, plan::Dtype element, bool wrap
 
 struct InstructionSet {
   const char* name;
-  const char* flags;  // that it was compiled with
+  const char* flags;  // the compiler flags of its loops
   const Kernels& (*scan)(plan::Fold, plan::Dtype, bool segmented);
   const Kernels& (*reduce)(plan::Fold, plan::Dtype, bool masked);
   Converter (*converter)(plan::Dtype from, plan::Dtype to);
@@ -95,7 +95,7 @@ struct InstructionSet {
   void (*transpose)(Window to, Window from, i64 rows, i64 width, int bytes);
 };
 
-// The best one that this processor has and that ATEN_CPU_CAPABILITY allows.
+// The best instruction set that this processor has and that ATEN_CPU_CAPABILITY allows.
 const InstructionSet& instruction_set();
 
 // Each set's code has a namespace to itself, or the linker could mix their inline functions.

@@ -18,8 +18,8 @@ using plan::round_up;
 
 // Less work than this for each thread does not repay waking it.
 constexpr i64 kElementsPerThread = 16 << 10;
-// A chunk has enough elements to hide its merge, and enough positions that its states are small
-// beside it. Few chunks keep the serial sum of their totals accurate.
+// A chunk has enough elements to hide the cost of its merge, and enough positions to outweigh its
+// states. A limit on the chunks keeps the serial sum of their totals accurate.
 constexpr i64 kChunkElements = 16 << 10;
 constexpr i64 kMinChunkPositions = 256;
 constexpr i64 kMaxChunks = 1024;
@@ -27,18 +27,18 @@ constexpr i64 kMaxChunks = 1024;
 constexpr i64 kWholeRuns = 16;
 // A block with fewer elements costs more to set up than to gather.
 constexpr i64 kSmallBlock = 64;
-// Threads that share a row of columns get this much of it each, or one's prefetches take the lines
-// that the other is writing.
+// Each thread that shares a row of columns gets this many bytes, or its prefetches would steal the
+// cache lines that its neighbour is writing.
 constexpr i64 kMinRowBytes = 2048;
 // Short columns go in groups so small that prefetching covers the time spent on their states.
 constexpr i64 kShortColumns = 512;
-// With this many groups for each thread, an odd one hardly matters.
+// With this many groups for each thread, an uneven share of groups hardly matters.
 constexpr i64 kGroupsPerThread = 8;
 
 // Flags that are made from offsets take a byte of their buffer for each position.
 constexpr i64 kMostFlags = 16 << 10;
 
-// The fold whose loops serve the problem. An opaque state needs a product with no end to its range.
+// The fold whose loops serve the problem. A product in an opaque state needs its own exponent.
 plan::Fold fold_of(const plan::Problem& problem) {
   using plan::Fold;
   if (problem.opaque == 0) return problem.fold;
@@ -56,13 +56,13 @@ const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment, boo
   const auto find = problem.is_scan() ? set.scan : set.reduce;
   const Kernels& kernels =
       find(fold_of(problem), problem.element, wrapped && problem.program == nullptr);
-  // Opaque states may be merged into one of any length.
+  // Opaque states are merged across calls of any total length, so they need a 64-bit index.
   const bool outgrown =
       ((kernels.laws & (kIndexed | kScaled)) || problem.counts) && kernels.index_bytes == 4 &&
       (problem.length() > plan::narrow_index_reach(kernels.laws) || problem.opaque != 0);
   const Dtype wide = plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong;
   if (problem.program == nullptr) return outgrown ? find(problem.fold, wide, wrapped) : kernels;
-  // A program's values take the same lanes as the monoid's.
+  // All of a program's values must have lanes as wide as the monoid's.
   const bool narrow = kernels.index_bytes < 8;
   return program_kernels(problem,
                          narrow && (outgrown || problem.program->wide) ? wide : problem.element,
@@ -87,7 +87,7 @@ Partition::Partition(const plan::Problem& problem)
       kernels(choose_kernels(problem, by_segment, gathered)),
       columns(problem.columns || (problem.length() <= kernels.short_row && !problem.has(kOffsets))),
       length(problem.length()) {
-  // A reduction's chunks grow sooner, as its accuracy does not depend on them.
+  // A reduction takes longer chunks, as its accuracy does not depend on their length.
   const i64 elements = problem.is_scan() ? kChunkElements
                                          : std::clamp(length * problem.inner() / 8, kChunkElements,
                                                       4 * kChunkElements);
@@ -104,7 +104,7 @@ Partition::Partition(const plan::Problem& problem)
 void Partition::choose_across() {
   const plan::Dims& kept = problem.kept;
   const plan::Dim* chosen = &kept.back();
-  // A scan would have to scatter its results, so it takes few columns in layers.
+  // Tiny blocks take their lines from a longer dim, unless a scan would have to scatter results.
   if (length * kept.back().size < kSmallBlock && !(problem.columns && problem.is_scan()) &&
       problem.program == nullptr) {
     chosen = std::ranges::max_element(kept, {}, &plan::Dim::size);
@@ -154,7 +154,7 @@ void Partition::choose_groups() {
   const i64 room = kStagedElements * 4 / bytes;
   i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), room);
   if (rows_stand_alone() && length < kSmallBlock) most = room;
-  // Short rows are turned whole, which reads and writes each of them once.
+  // Short rows are transposed whole, so that each is read and written once.
   const i64 depth = problem.columns ? std::min(length, kWholeRuns) : length;
   if (columns) {
     if (buffered) most = std::min(most, room / depth);
@@ -164,8 +164,8 @@ void Partition::choose_groups() {
   }
   if (most > kernels.lanes) most -= most % kernels.lanes;
 
-  // Too few groups: a reduction shares chunks, which costs nothing. A scan would read them twice,
-  // so it first tries smaller groups.
+  // If there are too few groups, the threads of a reduction share chunks, which costs nothing. A
+  // scan would read shared chunks twice, so it first tries smaller groups.
   const i64 outers = outer.count();
   groups_across_ = ceil_div(across.size, most);
   const bool few = threads > 1 && outers * groups_across_ < kGroupsPerThread * threads;
@@ -192,7 +192,7 @@ void Partition::choose_groups() {
   if (problem.has(kOffsets)) piece = std::min(piece, kMostFlags);
 }
 
-// Groups of few columns and few positions would cost more to set up than to fold.
+// A group of few columns and positions costs more to set up than to fold, so groups span layers.
 void Partition::choose_layers() {
   const i64 elements = across.size * length;
   if (!columns || groups_across_ > 1 || outer.rank() == 0 || split || by_segment ||
@@ -212,7 +212,7 @@ void Partition::choose_layers() {
 }
 
 Group Partition::group(i64 index) const {
-  // A group spans layers only if it is the only one across.
+  // A group spans several layers only if it takes every line of `across`.
   const i64 siblings = groups_across_ * groups_of_layers_;
   const i64 which = siblings == 1 ? index : index / siblings;
   const i64 sibling = index - which * siblings;

@@ -15,7 +15,7 @@ struct GroupStates {
 };
 
 struct Group {
-  plan::PerOperand<i64> offset;  // of its first line
+  plan::PerOperand<i64> offset;  // where the group's first line begins
   i64 layers;
   i64 lines;  // in each layer
   i64 states;
@@ -34,17 +34,17 @@ class Partition {
   // Whether each segment is folded on its own, as it has a seed or a result. Otherwise offsets
   // become flags, a block at a time.
   bool by_segment;
-  // Whether the axis has runs so short that a block should span several of them.
+  // Whether the axis's innermost dim is so short that a block is gathered from several runs of it.
   bool gathered;
   const Kernels& kernels;
-  bool columns;      // as the loops see the lines, which staging turns if they are short rows
-  plan::Dim across;  // the kept dim that a group's lines lie along
-  plan::Dim layers{1, {}};  // one that it may span too, if it has few columns
+  bool columns;             // whether the loops see columns, which may be transposed short rows
+  plan::Dim across;         // the kept dim that a group's lines lie along
+  plan::Dim layers{1, {}};  // a second kept dim that a group of few columns may span
   plan::Dims outer;         // the other kept dims
   Layout layout;
 
   plan::PerOperand<bool> staged{};
-  bool buffered = false;  // whether any that follows the axis is
+  bool buffered = false;  // whether any operand that follows the axis is staged
 
   i64 length;
   i64 piece;  // the most positions in a block

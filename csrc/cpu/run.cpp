@@ -61,8 +61,8 @@ class Span {
                   [&](Walker& walker, i64 index) { stream(walker, partition_.group(index)); });
   }
 
-  // A scan's last part needs the totals of all others. A reduction is one part that has nothing
-  // left to do.
+  // First totals the chunks in parallel. A scan then rescans in parts, each from the total of the
+  // chunks before it. A reduction has one empty last part, which only writes the results.
   void split() const {
     const bool scan = partition_.problem.is_scan();
     const i64 even = partition_.threads / std::gcd<i64>(partition_.threads, partition_.groups);
@@ -99,7 +99,7 @@ class Span {
       });
     }
 
-    // The total of a group's first `count` chunks, one at least.
+    // The total of a group's first `count` chunks. `count` must be positive.
     void sum(i64 group, i64 count, GroupStates& total) const {
       const i64 states = partition_.group(group).states;
       std::memcpy(&total, at(group, 0), bytes_);
@@ -128,7 +128,7 @@ class Span {
     walker.fold(group, start_of(chunk), start_of(chunk + 1), &total);
   }
 
-  // Scans the chunks in [first, last). Unless `first` is 0, `carry` is the total of those before.
+  // Scans the chunks in [first, last). If first > 0, `carry` must be the total of earlier chunks.
   void scan_chunks(Walker& walker, const Group& group, i64 first, i64 last,
                    GroupStates& carry) const {
     const Kernels& kernels = partition_.kernels;
@@ -160,8 +160,8 @@ class Span {
   i64 chunks_;
 };
 
-// A task takes the segments that begin in one slice of the axis. One that is longer than a slice
-// waits until all threads can share it.
+// A task takes the segments that begin in one slice of the axis. A segment that is longer than a
+// slice is left to the second loop, where all threads share it.
 void run_by_segment(const Partition& partition) {
   const plan::Problem& problem = partition.problem;
   const i64 slices = partition.threads > 1 ? kSlicesPerThread * partition.threads : 1;

@@ -34,7 +34,7 @@ void copy_window(Window to, Window from, i64 rows, i64 width, int bytes) {
     width *= std::exchange(rows, 1);
   }
 
-  // A vector should hold several elements that are wanted.
+  // Vector loads pay only up to this stride, where a vector still holds several wanted elements.
   constexpr i64 kNearStride = 4;
   if (to.step == 1 && bytes <= 8 && rows * width >= 4 * kLongLoop && from.step > 1) {
     const auto transpose = instruction_set().transpose;

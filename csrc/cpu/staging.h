@@ -10,7 +10,7 @@ namespace lanefold::cpu {
 // in the nearest caches.
 inline constexpr i64 kStagedElements = 4096;
 
-// Positions are wider than the elements that they are of.
+// A buffer has 8 bytes for each element, as even narrow elements have int64 indices.
 struct Buffer {
   alignas(64) std::byte bytes[kStagedElements * sizeof(double)];
 };
@@ -22,7 +22,7 @@ void copy_window(Window to, Window from, i64 rows, i64 width, int bytes);
 void convert_plane(Plane to, plan::Dtype to_dtype, Plane from, plan::Dtype from_dtype, i64 rows,
                    i64 width);
 
-// Brings `count` adjacent int64 into the range of an integer dtype.
+// Clamps `count` adjacent int64 values to the range of an integer dtype.
 void clamp_to(plan::Dtype dtype, Plane plane, i64 count);
 
 }  // namespace lanefold::cpu

@@ -8,7 +8,7 @@ namespace {
 
 using plan::size_of;
 
-// A plane that has this everywhere.
+// A plane in which every element is `value`.
 template <class T>
 Plane constant_plane(const T& value) {
   return {reinterpret_cast<std::byte*>(const_cast<T*>(&value)), 0, 0, true};
@@ -50,7 +50,7 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
     const i64 run = problem_.axis.back().size;
     count = std::min(count, run - begin % run);
   }
-  // An adjoint's weights lie one position ahead, so the last has none, and a block to itself.
+  // An adjoint reads weights one position ahead, so the last position, with none, is its own block.
   const i64 weights = begin + (kernels_.laws & kAdjoint ? 1 : 0);
   const bool weighted = problem_.has(kWeight) && weights < partition_.length;
   if (weighted) count = std::min(count, partition_.length - weights);
@@ -78,7 +78,7 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
 
 Plane Walker::input(Operand operand, const Group& group, i64 place, i64 count) {
   const Window from = window(operand, group, place);
-  // A lone row passes for one of a dense batch, so that it takes the same path.
+  // A lone row gets the pitch of a dense batch, so that it takes the same path.
   const bool lone = !partition_.columns && partition_.across.size == 1;
   const Plane plane{from.data, lone ? block_.width : from.row_stride,
                     partition_.layers.stride[operand],
@@ -101,7 +101,7 @@ Plane Walker::gather(Operand operand, const Group& group, i64 place, i64 count) 
   const int bytes = size_of(problem_.dtype[operand]);
   const plan::Dims& axis = problem_.axis;
   const i64 run = axis.back().size;
-  const i64 pitch = partition_.columns ? block_.width : 1;  // of a position in the buffer
+  const i64 pitch = partition_.columns ? block_.width : 1;  // between positions in the buffer
   for (i64 done = 0; done < count;) {
     const i64 position = place + done;
     const Window source = window(operand, group, position);
@@ -143,7 +143,7 @@ Plane Walker::convert(Operand operand, Plane plane, i64 rows, i64 width) {
   return own;
 }
 
-// A reverse scan meets a segment at its last element.
+// Makes head flags from offsets. In a reverse scan, a segment's head is its last element.
 Plane Walker::heads(i64 place, i64 count) {
   std::byte* flags = buffer(kFlags);
   std::memset(flags, 0, count);
@@ -165,7 +165,7 @@ void Walker::deliver(Operand operand, Plane plane, Window target, i64 rows, i64 
   if (!partition_.staged[operand]) return;
   const plan::Dtype dtype = problem_.dtype[operand];
   if (dtype != kernels_.dtype[operand]) {
-    // The identity of an extreme that is held wide lies beyond the range of its elements.
+    // An extreme that is held as int64 has an identity outside the range of its own dtype.
     if (kernels_.dtype[operand] == plan::Dtype::kLong && !(kernels_.laws & kWrapping))
       clamp_to(problem_.element, plane, rows * width);
     const Plane cast =

@@ -1,5 +1,5 @@
-// One thread's passage over groups of lines: it cuts them into blocks, stages the operands that
-// need it, and calls the loops.
+// One thread's walk over groups of lines: it cuts them into blocks, stages the operands that need
+// it, and calls the loops.
 #pragma once
 
 #include "cpu/partition.h"
@@ -20,12 +20,12 @@ class Walker {
   // Appends the opaque states that an operand has for each line. This overwrites `running`.
   void append_opaque(Operand operand, const Group& group, void* states);
 
-  // Room for the caller's states. The walker touches it only when it is passed to the above.
+  // Room for the caller's states. Of the methods above, only `append_opaque` uses it unasked.
   GroupStates& total() { return workspace_->total; }
   GroupStates& running() { return workspace_->running; }
 
  private:
-  // Calls `visit(operand)` for each result that there is, the state aside.
+  // Calls `visit(operand)` for each result that is present, except `kState`.
   template <class Visitor>
   void for_each_result(Visitor visit) const {
     for (int k = 0; k < problem_.results; ++k) {
@@ -33,7 +33,7 @@ class Walker {
     }
   }
 
-  // Takes as many positions as make one block, and returns how many that is.
+  // Sets up `block_` for as many positions from `begin` as fit, and returns their number.
   i64 read(const Group& group, i64 begin, i64 end);
   // Where the `count` positions from `begin` start in memory.
   i64 place_of(i64 begin, i64 count) const;
@@ -43,7 +43,7 @@ class Walker {
   Plane heads(i64 place, i64 count);
 
   Plane output(Operand operand, Window target);
-  // Takes a result from where the loop left it to its tensor.
+  // Copies a staged result from its buffer to its tensor, and casts it if need be.
   void deliver(Operand operand, Plane plane, Window target, i64 rows, i64 width);
 
   std::byte* buffer(Operand operand) { return workspace_->staged[operand].bytes; }
@@ -52,7 +52,7 @@ class Walker {
   Window end_window(Operand operand, const Group& group, i64 segment) const;
   // Copies between the group's states and one opaque state of each of its lines.
   void copy_opaque(Operand operand, const Group& group, i64 number, std::byte* states);
-  // For the loops that seed and finish states.
+  // These set up `block_` for the loops that seed and finish states.
   void shape_ends(const Group& group);
   Plane end_plane(Operand operand, Window window);
 

@@ -14,12 +14,12 @@ namespace lanefold::cpu {
 struct Workspace {
   plan::PerOperand<Buffer> staged;
   Buffer spare;
-  GroupStates total;    // of a line's chunks so far
-  GroupStates running;  // of the chunk after those
+  GroupStates total;    // the total of a line's chunks so far
+  GroupStates running;  // the total of the current chunk
 };
 
-// The use of a workspace. A thread keeps one from call to call, and frees it when it exits. A loan
-// takes it away from the thread, so a second loan at the same time gets another.
+// A thread keeps one workspace from call to call, and frees it when it exits. A loan takes the
+// workspace away from the thread, so a nested loan gets a new one.
 class WorkspaceLoan {
  public:
   WorkspaceLoan()

@@ -9,7 +9,7 @@ namespace {
 constexpr std::string_view kMachineCode = "-arch=sm_";
 constexpr std::string_view kPtx = "-arch=compute_";
 
-// Fusing at the compiler's whim would let two schedules round differently.
+// If the compiler chose where to fuse multiply-adds, two schedules could round differently.
 std::array<const char*, 3> options_for(const std::string& target) {
   return {target.c_str(), "-std=c++14", "-fmad=false"};
 }
@@ -22,7 +22,7 @@ Compiler::Compiler(const std::string& nvrtc_library, jit::DiskCache cache)
   check(nvrtc_.nvrtcGetNumSupportedArchs(&count));
   architectures_.resize(count);
   check(nvrtc_.nvrtcGetSupportedArchs(architectures_.data()));
-  // nvrtcVersion leaves out the patch, which may mend a miscompile. Any PTX begins by naming it.
+  // nvrtcVersion omits the patch level, which may fix a miscompile. The header of any PTX has it.
   release_ = translate("", "release", std::string(kPtx) + std::to_string(architectures_.back()));
 }
 

@@ -17,9 +17,9 @@ class Compiler {
   // the driver to finish. Throws LastingError with the compiler's log.
   std::string compile(const std::string& source, const std::string& name, int architecture) const;
 
-  // Throws LastingError if this NVRTC has dropped the architecture.
+  // The -arch option for NVRTC. Throws LastingError if this NVRTC has dropped the architecture.
   std::string target(int architecture) const;
-  // All that goes into the image of this source.
+  // The cache key of this source: the NVRTC release, the options and the source itself.
   std::string key(const std::string& source, int architecture) const;
   const jit::DiskCache& cache() const { return cache_; }
 

@@ -117,7 +117,7 @@ void Runtime::beside_captures(const std::function<void()>& work) {
   work();
 }
 
-// The driver finishes PTX, so it has a part in the verdict.
+// The driver may compile PTX to machine code, so its version is part of a verdict's key.
 std::string Runtime::verdict_key(const std::string& source) const {
   return "verdict on sm_" + std::to_string(architecture_) + " under driver " +
          std::to_string(driver_version_) + "\n" + compiler_.key(source, architecture_);

@@ -9,7 +9,7 @@
 namespace lanefold::gpu {
 namespace {
 
-// Past this many signatures all plans are forgotten. One takes about a microsecond to make again.
+// Past this many signatures all plans are forgotten. A plan takes about a microsecond to remake.
 constexpr size_t kMostPlans = 2048;
 // Cleared scratch has epoch 0.
 constexpr i64 kFirstEpoch = 1;
@@ -78,7 +78,7 @@ void Engine::run(const plan::Problem& problem, Host& host) {
   launch(*prepared, problem, host.stream(), fresh_scratch(plan, host), kFirstEpoch);
 }
 
-// A kernel that is wrong could spoil a stream's kept scratch for all others, so a probe gets none.
+// A faulty kernel could corrupt a stream's kept scratch, so a probe gets fresh scratch.
 Verdict Engine::check(const plan::KernelSpecs& specs, const plan::Problem& problem, Host& host) {
   return host.check(specs, problem, [&](const plan::Problem& probe) {
     const Prepared prepared = prepare(build(specs), probe, plan::for_probes(device_));

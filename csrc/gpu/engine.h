@@ -19,10 +19,10 @@ class Engine {
 
   Runtime& runtime() const { return runtime_; }
   const plan::Device& device() const { return device_; }
-  // For tuning and for tests. It is not safe beside running calls.
+  // Tuning and tests call this. No other call may be running.
   void set_device(const plan::Device& device);
 
-  // Whatever can fail does so before the first launch.
+  // Any error in planning, compiling or checking is thrown before the call's first launch.
   void run(const plan::Problem& problem, Host& host);
 
  private:

@@ -10,14 +10,14 @@
 
 namespace lanefold::gpu {
 
-// What the known-answer check found wrong, which is empty if the kernels passed. There is no
-// verdict if the right answer could not be had.
+// The known-answer check's complaint, which is empty if the kernels passed. There is no verdict if
+// the right answer could not be computed.
 using Verdict = std::optional<std::string>;
 
 class Host {
  public:
-  // Queues the kernels under check for another problem, with scratch of their own. It returns the
-  // counters there, which they must leave at zero.
+  // Launches the kernels under check on a probe, with fresh scratch. It returns the counters in
+  // that scratch, which the kernels must leave at zero.
   using Solver = std::function<Buffer(const plan::Problem&)>;
 
   virtual ~Host() = default;

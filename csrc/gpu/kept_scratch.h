@@ -1,8 +1,8 @@
 // Scratch that a stream keeps from call to call, so that a small call is one launch and no more.
 //
-// It needs no clearing between calls: kernels leave its counters at zero, and a scan knows the
-// words that its own blocks publish by their epoch. Scans and reductions have one each, as a
-// reduction's state could pass for such a word.
+// It needs no clearing between calls: kernels leave its counters at zero, and a scan recognises its
+// own published words by their epoch. Scans and reductions have separate scratch, as a reduction's
+// state could be mistaken for a published word.
 #pragma once
 
 #include <map>
@@ -21,8 +21,8 @@ class KeptScratch {
     i64 epoch;
   };
 
-  // Gives nothing during a capture, as a graph would repeat its epoch and may run on any stream.
-  // Nor does it for more bytes or more streams than there is room for.
+  // Returns nothing during a capture, as a graph would repeat its epoch and may run on any stream.
+  // It also returns nothing if there are too many bytes or too many streams.
   std::optional<Lease> lease(Runtime& runtime, Host& host, const plan::Device& device,
                              plan::Job job, i64 bytes);
 

@@ -14,12 +14,11 @@ class KernelSet {
   KernelSet(plan::KernelSpecs specs, std::vector<Function> functions)
       : specs(std::move(specs)), functions(std::move(functions)) {}
 
-  // Runs `check` on the kernels to examine unless there is a verdict, here or on disk, and throws
-  // jit::BuildError if that is against them. During a capture nothing can wait for the device, so
-  // the check is put off.
+  // Runs `check` unless there is a verdict in memory or on disk, and throws jit::BuildError if the
+  // kernels failed. During a capture nothing can wait for the device, so the check is put off.
   void vet(Runtime& runtime, Stream stream,
            const std::function<Verdict(const plan::KernelSpecs&)>& check);
-  // Whether the kernels have passed, or no right answer can be had to hold them to.
+  // Whether the kernels have passed, or there is no right answer to compare them with.
   bool is_admitted() const { return admitted_.load(std::memory_order_relaxed); }
 
   const plan::KernelSpecs specs;

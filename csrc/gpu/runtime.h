@@ -13,7 +13,7 @@
 
 namespace lanefold::gpu {
 
-// Device memory that a kernel may touch: as many operands as it has, then scratch.
+// Device memory that a kernel may touch. A launch has one buffer for each operand, then scratch.
 struct Buffer {
   void* data;
   i64 bytes;
@@ -39,11 +39,11 @@ class Runtime {
   virtual void launch(Function function, i64 blocks, int threads, Buffers buffers,
                       std::span<const i64> arguments, Stream stream) = 0;
 
-  // The rest have defaults for a vendor that has no graphs, and whose compiler keeps its own cache.
+  // The remaining methods have defaults for a vendor with no graphs and its own compiler cache.
 
   // Whether work on the stream is being recorded in a graph, and not run.
   virtual bool is_capturing(Stream /*stream*/) { return false; }
-  // A number that no other stream has had, as one may have had its handle.
+  // An id that no other stream has had. A handle will not do, as handles are reused.
   virtual u64 id_of(Stream /*stream*/) { return 0; }
   // Waits for copies that torch has only queued.
   virtual void wait(Stream /*stream*/) {}

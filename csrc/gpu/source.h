@@ -7,7 +7,7 @@
 
 namespace lanefold::gpu {
 
-// As profilers show it, such as lanefold_scan_Cumsum_Float.
+// The name that profilers show, such as lanefold_scan_Cumsum_Float.
 std::string kernel_name(const plan::KernelSpec& spec);
 
 // The user's program if there is one, the configuration and the entry point.

@@ -37,8 +37,8 @@ std::string entry_of(const std::string& name, const std::string& binary) {
   return digest(name + binary) + binary;
 }
 
-// Deletes the oldest entries until the rest fit. It lists them through POSIX, as torch exports
-// parts of std::filesystem that do not work with the rest.
+// Deletes the oldest entries until the rest fit. It lists them through POSIX, as torch exports some
+// std::filesystem symbols that do not work with the standard library's others.
 void prune(const std::filesystem::path& folder) {
   struct File {
     time_t used;
@@ -92,7 +92,7 @@ std::optional<std::string> DiskCache::find(const std::string& key) const {
   const std::string entry = contents_of(folder_ / name);
   std::string binary = entry.substr(std::min(kDigestDigits, entry.size()));
   if (entry != entry_of(name, binary)) return std::nullopt;
-  // The time of the last change stands for that of the last use.
+  // Touching the file makes its modification time the time of its last use.
   utimensat(AT_FDCWD, (folder_ / name).c_str(), nullptr, 0);
   return binary;
 }

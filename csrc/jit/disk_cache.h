@@ -8,7 +8,7 @@
 
 namespace lanefold::jit {
 
-// Nothing, if the file cannot be read.
+// Returns an empty string if the file cannot be read.
 std::string contents_of(const std::filesystem::path& file);
 
 class DiskCache {

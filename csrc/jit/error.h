@@ -4,7 +4,7 @@
 
 namespace lanefold::jit {
 
-// A kernel could not be had. Nothing has been launched when this is thrown.
+// A kernel could not be compiled or loaded, or failed its check. The call has launched nothing.
 struct BuildError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

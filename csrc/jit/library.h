@@ -5,7 +5,7 @@
 
 namespace lanefold::jit {
 
-// It stays open. The constructor and `find` throw BuildError.
+// The library is never closed. The constructor and `find` throw BuildError.
 class Library {
  public:
   explicit Library(const std::string& name);
@@ -20,6 +20,6 @@ class Library {
 
 }  // namespace lanefold::jit
 
-// A member for the entry point `name` of the member `library`. It returns a status.
+// Declares a pointer to the entry point `name` of the member `library`, which returns a status.
 #define LF_IMPORT(name, ...) \
   int (*name)(__VA_ARGS__) = reinterpret_cast<int (*)(__VA_ARGS__)>(library.find(#name))

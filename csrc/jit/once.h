@@ -12,7 +12,7 @@
 
 namespace lanefold::jit {
 
-// A value that is made once for each key. Making one holds up only those who want the same.
+// Makes a value once for each key. Only threads that want the same key wait for one another.
 template <class Key, class Value>
 class Once {
  public:
@@ -40,7 +40,7 @@ class Once {
 
  private:
   struct Entry {
-    // One for each process, as a forked child lacks the thread that would unlock its parent's.
+    // Each process has its own mutex, as a forked child lacks the thread that holds its parent's.
     std::map<pid_t, std::mutex> making;
     std::optional<Value> value;
     std::exception_ptr failure;

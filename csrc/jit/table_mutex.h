@@ -6,8 +6,8 @@
 
 namespace lanefold::jit {
 
-// Guards the process's tables of what it has made, and is held only to look up or insert. A fork
-// waits for it, so a child finds every table whole and the mutex free.
+// Guards the tables of every `Once`, and is held only to look up or insert. A fork waits for the
+// mutex, so a child finds every table whole and the mutex free.
 inline std::mutex& table_mutex() {
   static auto& mutex = *new std::mutex;
   [[maybe_unused]] static const int registered =

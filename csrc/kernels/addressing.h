@@ -11,7 +11,7 @@ namespace lanefold {
 template <class C>
 using Args = Arguments<C::kOperands, C::kNumbers, C::kKeptRank, C::kAxisRank>;
 
-// A kernel's way to one operand, in packs of N elements.
+// How a kernel reaches one operand: its element type, its `Access`, and N elements to a pack.
 template <class T, Operand kItsOperand, Access kItsAccess, int N>
 struct Port {
   using Type = T;
@@ -43,7 +43,7 @@ template <class C>
 LF_FN u32 team_of(LF_CONSTANT Geometry& geometry) {
   return C::kAnyTeam ? 1U << static_cast<u32>(geometry.team_log) : C::kTeam;
 }
-// n divided by that number.
+// n divided by the size of a team.
 template <class C, class I>
 LF_FN I over_team(LF_CONSTANT Geometry& geometry, I n) {
   return C::kAnyTeam ? n >> static_cast<u32>(geometry.team_log) : n / C::kTeam;

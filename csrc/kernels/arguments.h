@@ -9,7 +9,7 @@ namespace lanefold {
 // The tensors of a fold. Only the input is always there.
 enum Operand : int {
   kInput,
-  kFirst,  // and `kSecond`: the results
+  kFirst,  // the first result
   kSecond,
   kState,   // a scan's last carry, unrounded
   kGain,    // of a recurrence
@@ -17,7 +17,7 @@ enum Operand : int {
   kFlags,   // the heads of a scan's segments, or the elements that a reduction keeps
   kSeed,    // the initial value
   kOffsets,
-  // Only a user's program has the rest.
+  // Only a user's program has the operands that follow.
   kMoreResults,
   kMoreInputs = kMoreResults + 6,
   kOperands = kMoreInputs + 11
@@ -70,29 +70,28 @@ struct Geometry {
   i64 length;
   Divisor group_lines;  // the lines of one block
   Divisor groups;
-  i64 part_length;  // the positions of one part of the axis: a scan's tile, a reduction's chunk
+  i64 part_length;  // the positions that one block takes of a split line
   Divisor parts;
-  i64 level;           // of the tree of tiles, for a launch that totals one
-  i64 parts_team_log;  // the base-2 logarithm of the threads that fold the parts of a reduction's
-                       // line
+  i64 level;           // the level of the tree of tiles that `ScanLevel` fills
+  i64 parts_team_log;  // log2 of the threads that fold the parts of a reduction's line
 
-  i64 team_log;   // for `C::kAnyTeam`: the base-2 logarithm of the threads that share a line
-  i64 items;      // for `kDense`: the positions of a thread's run,
-  Divisor span;   // those of a tile,
-  Divisor inner;  // and the lines that are interleaved
-  i64 segments;   // or the opaque states that each line has
+  i64 team_log;   // for `C::kAnyTeam`: log2 of the threads that share a line
+  i64 items;      // for `kDense`: the positions in a thread's run
+  Divisor span;   // for `kDense`: the positions in a tile
+  Divisor inner;  // for `kDense`: the lines that are interleaved in memory
+  i64 segments;   // the segments of a line, or the opaque states that it has
 
   // See `Finish`. The parameter comes as the bits of a Value.
   i64 parameter;
   i64 variant;
   i64 counts;
 
-  // For `kImmediate`, as they would lie in memory.
+  // The bytes of a gain or a seed that is `kImmediate`.
   i64 gain[2];
   i64 seed[2];
 };
 
-// For the first N operands.
+// A kernel's arguments. N is the number of its operands.
 template <int N, int kNumbers, int kKeptRank, int kAxisRank>
 struct Arguments {
   Geometry geometry;

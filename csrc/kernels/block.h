@@ -30,7 +30,7 @@ struct Boxed {
   static LF_FN State combine(State a, State b) { return {M::combine(a.value, b.value)}; }
 };
 
-// Over each kLanes adjacent lanes, a power of two. Every lane of the warp must call these.
+// Collectives over each kLanes adjacent lanes, a power of two. The whole warp must call them.
 template <class M, int kLanes = kWarpSize>
 struct Warp {
   static_assert(kLanes <= kWarpSize && (kLanes & (kLanes - 1)) == 0, "kLanes must divide a warp");
@@ -38,7 +38,7 @@ struct Warp {
   using Scanner = TeamScan<Boxed<M>, kWarpSize, kLanes>;
   using Left = Carries<Boxed<M>, Scanner::kLevels + 1>;
 
-  // The total, in every lane.
+  // Returns the total to every lane.
   static LF_FN State reduce(State x, u32 tid) {
     return shuffle(TeamReduce<Boxed<M>, kWarpSize, kLanes>::reduce_lanes({x}, tid),
                    tid & ~(kLanes - 1U))
@@ -58,8 +58,8 @@ struct Warp {
   }
 };
 
-// Over a block of kThreads threads, all of which must call these. Only the block's first `count`
-// items are real. Each call returns their total to every thread, and leaves `shared` free.
+// Collectives over a block, all of whose kThreads threads must call them. Only the first `count`
+// items are valid. Each call returns their total to every thread, and `shared` can then be reused.
 template <class M, int kThreads>
 struct Block {
   using State = typename M::State;
@@ -73,7 +73,7 @@ struct Block {
     typename Reducer::Shared reduce;
     Box broadcast;
   };
-  // For a reduction with no shuffles.
+  // Pass this in place of `Shared` for a reduction that uses no shuffles.
   struct Tree {
     Box node[kThreads];
   };
@@ -101,7 +101,7 @@ struct Block {
     return total.value;
   }
 
-  // These replace the real items. The total leaves `initial` out.
+  // These scan the valid items in place. The total that they return does not include `initial`.
   template <int N>
   static LF_FN State inclusive_scan(LF_THREAD Array<State, N>& items, LF_SHARED Shared& shared,
                                     u32 tid, int count = kThreads * N,
@@ -115,7 +115,7 @@ struct Block {
     return scan_from<true>(items, shared, tid, count, initial);
   }
 
-  // The first warp calls `prefix(total)`, and what its first lane gets is the initial value.
+  // The first warp calls `prefix(total)`, and lane 0's result is the initial value, as in CUB.
   template <int N, class Prefix>
   static LF_FN State inclusive_scan_tile(LF_THREAD Array<State, N>& items, LF_SHARED Shared& shared,
                                          u32 tid, int count, LF_THREAD Prefix& prefix) {
@@ -208,7 +208,7 @@ LF_FN typename M::State lift(typename M::Value x, typename M::Index position = 0
   return Stepper<M>::lift({x, position, {}, {}, 1, 0, {}});
 }
 
-// Its results, `first` and `second`. A variance is divided by `freedom`.
+// The results of a built-in monoid's state. A variance is divided by `freedom`.
 template <class M>
 LF_FN auto finish(typename M::State state, typename M::Value freedom = 1)
     -> decltype(M::finish(state, {})) {

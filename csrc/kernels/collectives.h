@@ -9,7 +9,7 @@ namespace lanefold {
 
 enum : u32 { kWarpSize = 32 };
 
-// Rounded up.
+// The base-2 logarithm of N, rounded up.
 template <int N>
 struct Log2 {
   LF_CONST int kValue = 1 + Log2<(N + 1) / 2>::kValue;
@@ -33,8 +33,8 @@ LF_FN T shuffle(T value, u32 lane) {
 
 // What lies left of a thread's run: one total for each level of the tree, innermost first.
 //
-// Rounding keeps a sum from stepping down only if each level's total goes onto the finished level
-// inside it, so a monotone monoid keeps them apart. Any other combines them, and starts from that.
+// A rounded sum stays monotone only if each level's total is added to the finished level inside it,
+// so a monotone monoid keeps the totals apart. Any other monoid combines them into one.
 template <class M, int kLevels>
 struct Carries {
   using State = typename M::State;
@@ -66,7 +66,7 @@ struct Carries {
   }
 };
 
-// What lies beyond a head is dropped once here, and not for every element.
+// Carries from before a segment's head are dropped once here, and not for every element.
 template <class M, int kLevels>
 struct Carries<Segmented<M>, kLevels> {
   using State = typename Segmented<M>::State;
@@ -87,34 +87,33 @@ struct Carries<Segmented<M>, kLevels> {
   }
 };
 
-// How far a thread is from the first of those that span `reach` threads, of kMostReach at most.
+// A thread's rank within its aligned group of `reach` threads, where reach <= kMostReach.
 template <u32 kMostReach>
 LF_FN u32 rank_within(u32 reach, u32 tid) {
   // Only a whole block is not a power of two.
   return (kMostReach & (kMostReach - 1)) == 0 ? tid & (reach - 1) : tid;
 }
 
-// For teams of kTeam threads that lie kStride apart. Where kTeam is a power of two, the whole block
-// may name a smaller one as its `team`, and then gets the bits of a scan that was compiled for it.
+// A scan over teams of kTeam threads that lie kStride apart. If kTeam is a power of two, a block
+// may pass a smaller `team`, and gets the same bits as from a scan compiled for that size.
 template <class M, int kThreads, int kTeam, int kStride = 1>
 struct TeamScan {
   using State = typename M::State;
   LF_CONST u32 kReach = kTeam * kStride;
   LF_CONST u32 kPitch = kStride < kWarpSize ? kWarpSize : kStride;
-  // A team has this many threads in each of this many warps.
+  // A team has kLanes threads in each of kWarps warps.
   LF_CONST u32 kLanes = kReach < kPitch ? 1 << Log2<kTeam>::kValue : kPitch / kStride;
   LF_CONST u32 kWarps = (kTeam + kLanes - 1) / kLanes;
   LF_CONST bool kRagged = kTeam % kLanes != 0;
   LF_CONST int kLaneLevels = Log2<kLanes>::kValue;
   LF_CONST int kLevels = kLaneLevels + (kWarps > 1 ? 1 : 0);
 
-  // A barrier must separate two scans that use the same one.
+  // A barrier must separate two scans that use the same `Shared`.
   struct Shared {
     State warp_total[kWarps > 1 ? kThreads / kTeam * kWarps : 1];
   };
 
-  // The part within a warp. It pushes the first kLaneLevels carries, and returns the inclusive
-  // scan.
+  // Returns the inclusive scan within a warp, and pushes the first kLaneLevels carries.
   template <int N>
   static LF_FN State scan_lanes(State state, LF_THREAD Carries<M, N>& carries, u32 tid,
                                 u32 team = kTeam) {
@@ -132,7 +131,7 @@ struct TeamScan {
     return state;
   }
 
-  // Pushes the first kLevels carries, and returns the team's total to all of it.
+  // Pushes the first kLevels carries, and returns the team's total to each of its threads.
   template <int N>
   static LF_FN State scan(State state, LF_THREAD Carries<M, N>& carries, LF_SHARED Shared& shared,
                           u32 tid, u32 team = kTeam) {
@@ -160,7 +159,7 @@ struct TeamScan {
   }
 };
 
-// For teams of kTeam threads that lie kStride apart, or of `team` as in `TeamScan`.
+// A reduction over teams of kTeam threads that lie kStride apart. `team` is as in `TeamScan`.
 template <class M, int kThreads, int kTeam, int kStride = 1>
 struct TeamReduce {
   using State = typename M::State;
@@ -169,7 +168,7 @@ struct TeamReduce {
   LF_CONST bool kCrossesWarps = kReach > kPitch;
   LF_CONST bool kRagged = (kTeam & (kTeam - 1)) != 0;
 
-  // A barrier must separate two reductions that use the same one.
+  // A barrier must separate two reductions that use the same `Shared`.
   struct Shared {
     State partial[kCrossesWarps ? (kThreads + kPitch - 1) / kPitch * kStride : 1];
   };
@@ -178,7 +177,7 @@ struct TeamReduce {
     return rank_within<kReach>(team * kStride, tid) < kStride;
   }
 
-  // The part within a warp.
+  // Reduces the team's threads within each warp.
   static LF_FN State reduce_lanes(State state, u32 tid, u32 team = kTeam) {
     LF_UNROLL
     for (u32 step = kStride; step < kReach && step < kWarpSize; step *= 2) {

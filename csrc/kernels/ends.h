@@ -23,14 +23,14 @@ struct End {
     const i64 place = offset(args, line, segment);
     if (P::kAccess == kEnds)
       return element_of<Value, Value>(Pack<T, 1>::load(data_of<P>(buffers) + place), 0);
-    // A complex sum has a line for each part of the number.
+    // An immediate seed is one number, but a complex sum has a real line and an imaginary line.
     const Pack<T, 1> number{words_of(args.geometry.seed[0], args.geometry.seed[1])};
     constexpr int kNext = sizeof(T) < 16 ? 1 : 0;
     return choose(place == 0, element_of<Value, Value>(number, 0),
                   element_of<Value, Value>(number, kNext));
   }
 
-  // For N adjacent lines.
+  // Stores the values of N adjacent lines.
   template <class X, int N>
   static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, Index segment,
                           Array<X, N> values) {
@@ -47,8 +47,8 @@ struct End {
   }
 };
 
-// An operand that carries a fold from one call to another: a seed or a state. It holds a value,
-// which seeds a fold as its first element would.
+// An operand that carries a fold from one call to another: `kSeed` or `kState`. It holds a value,
+// which is lifted as if it were the fold's first element.
 template <class C, class P>
 struct Carry {
   using M = typename C::Monoid;
@@ -61,7 +61,7 @@ struct Carry {
     return seeded<M>(End<C, P>::load(buffers, args, line, segment));
   }
 
-  // For N adjacent lines.
+  // Stores the finished values of N adjacent lines.
   template <class X, int N>
   static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, Index segment,
                           Array<State, N> /*totals*/, Array<X, N> values) {

@@ -13,7 +13,7 @@ struct Spot {
   u32 slot;
 };
 
-// The packs of a thread in any layout, each found from its number.
+// Finds each of a thread's packs from the pack's number, which works in any layout.
 template <class C, class P, class S>
 struct NumberedPacks {
   static LF_FN Spot at(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 line, u32 position) {
@@ -41,7 +41,7 @@ struct NumberedPacks {
       const Spot spot = at(args, tile, line, C::kReverse ? span - 1 - start : start);
       return {spot.real, spot.offset, S::padded_slot(n)};
     }
-    // A row of packs lies along memory. Splitting the number so shows what each turn repeats.
+    // Packs form rows in memory. Dividing `tid` and `later` apart lets all turns share a division.
     constexpr u32 kRow = P::kAccess == kAcross ? Tile<C>::kLines : Tile<C>::kSpan;
     constexpr u32 kPerRow = (kRow + P::kPack - 1) / P::kPack;
     constexpr bool kEven = C::kThreads % kPerRow == 0 || kPerRow % C::kThreads == 0;
@@ -53,25 +53,25 @@ struct NumberedPacks {
   }
 };
 
-// The packs of a thread that are evenly spaced: along one line, or along a tile that is one stretch
-// of memory. A step from one to the next takes a fraction of the instructions.
+// Finds a thread's packs where they are evenly spaced: along one line, or through a contiguous
+// tile. Stepping from pack to pack takes a fraction of the instructions of `NumberedPacks`.
 template <class C, class P, class S>
 struct SpacedPacks {
   LF_CONST bool kRows = C::kImage == kPaddedRows;
-  LF_CONST u32 kPerRow = (Tile<C>::kLines + P::kPack - 1) / P::kPack;  // of wide columns
-  // A team that moves its own row covers a cache line with each turn.
+  LF_CONST u32 kPerRow = (Tile<C>::kLines + P::kPack - 1) / P::kPack;  // packs across wide columns
+  // A team of this many threads covers a cache line of its row with each turn.
   LF_CONST u32 kLeastTeam = 8;
-  // Whether a step passes whole runs, and so always the same padding.
+  // Whether a step passes whole runs, so that every step skips the same amount of padding.
   LF_CONST bool kEvenSlots =
       !kRows || (C::kAnyTeam ? kLeastTeam : C::kTeam) * P::kPack % C::kItems == 0;
 
-  // Of the present pack.
+  // Where the current pack lies.
   u32 line;
   u32 position;
   u32 slot;
-  int rest;  // the positions from there to the end
+  int rest;  // the positions from the current pack to the end
 
-  // Whether a tile that is not one stretch can go by `of_line`.
+  // Whether the packs of a tile that is not contiguous are evenly spaced, as `of_line` needs.
   static LF_FN bool suit(LF_CONSTANT Geometry& geometry) {
     if (C::kImage == kDense || C::kAxisRank > 1) return false;
     if (kRows) return team_of<C>(geometry) >= kLeastTeam;
@@ -80,7 +80,7 @@ struct SpacedPacks {
 
   static LF_FN SpacedPacks of_line(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 tid) {
     const u32 line = kRows ? over_team<C>(args.geometry, tid) : tid % kPerRow * P::kPack;
-    // A pack of a row is known by its element that comes first in memory.
+    // The position of a row's pack is that of its element with the lowest address.
     const u32 position = kRows ? (tid & (team_of<C>(args.geometry) - 1)) * P::kPack +
                                      (C::kReverse ? P::kPack - 1 : 0)
                                : tid / kPerRow;
@@ -89,7 +89,7 @@ struct SpacedPacks {
             static_cast<int>(positions - position)};
   }
 
-  // Goes on to the next pack, and returns how far on that lies in memory.
+  // Moves to the next pack, and returns the distance to it in global memory, in elements.
   static LF_FN i64 step(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_THREAD SpacedPacks& packs) {
     const bool flat = P::kAccess == kFlat;
     const u32 pace = flat    ? C::kThreads * P::kPack
@@ -107,7 +107,7 @@ struct SpacedPacks {
   }
 };
 
-// For the operand that P reaches, and the stage S.
+// Copies between the operand of port P and the stage S.
 template <class C, class P, class S>
 struct Mover {
   using T = typename P::Type;
@@ -129,7 +129,7 @@ struct Mover {
   struct Storing {
     LF_CONST bool kWaits = false;
 
-    // Only positions are staged narrower than they are stored.
+    // Only indices are staged narrower than they are stored: as int32, for an int64 result.
     template <int N>
     static LF_FN void move(LF_GLOBAL T* to, LF_SHARED const typename S::Slot* from) {
       Array<u32, 4> words = Pack<typename S::Slot, N>::load_shared(from).words;
@@ -140,8 +140,8 @@ struct Mover {
     }
   };
 
-  // A loop is the fewest instructions. But where a thread waits for what it loads, unrolling lets
-  // all of its loads be under way together.
+  // A loop takes the fewest instructions. But without asynchronous copies a thread waits for each
+  // load, so the loop is unrolled to put all of its loads in flight together.
   template <class Way, class Slots>
   static LF_FN void move_spaced(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_GLOBAL T* first,
                                 Slots slots, Spaced packs) {
@@ -157,7 +157,7 @@ struct Mover {
     }
   }
 
-  // A stretch has an aligned body, which goes by packs, and edges, which go by element.
+  // A contiguous tile has an aligned body, which moves by packs, and edges, which move by element.
   template <class Way, class Slots>
   static LF_FN void move_stretch(LF_CONSTANT Args<C>& args, Tile<C> tile, LF_GLOBAL T* data,
                                  Slots slots, u32 tid) {
@@ -191,7 +191,7 @@ struct Mover {
     }
   }
 
-  // The tile is there after `await_copies` and a barrier.
+  // The stage may be read after `await_copies` and a barrier.
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                          LF_SHARED typename S::Shared& stage, u32 tid) {
     move_tile<Loading>(buffers, args, tile, &stage.slots[0], tid);
@@ -203,7 +203,6 @@ struct Mover {
   }
 };
 
-// For an input with a stage of its own.
 template <class C, class P>
 using Loader = Mover<C, P, Stage<C, P>>;
 

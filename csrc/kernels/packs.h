@@ -5,7 +5,7 @@
 
 namespace lanefold {
 
-// Between an element's bits and its value. `encode` casts as torch does.
+// Converts between an element's stored bits and its value. `encode` casts as torch does.
 template <class T, bool kFloating = Number<Held<T>>::kFloating>
 struct Codec {
   static LF_FN Held<T> decode(u64 bits) { return static_cast<T>(bits); }
@@ -71,7 +71,7 @@ struct Transfer<16> {
   static LF_FN void store(LF_GLOBAL void* to, Array<u32, 4> words) { store_16_bytes(to, words); }
 };
 
-// The same in shared memory.
+// One aligned access to shared memory.
 template <int kBytes>
 struct SharedTransfer {
   using Word = typename Transfer<kBytes>::Word;
@@ -120,7 +120,7 @@ struct Pack {
     SharedTransfer<N * kSize>::store(to, pack.words);
   }
 
-  // The pack is there after the next `await_copies`.
+  // Starts a copy to shared memory, which is complete after the next `await_copies`.
   static LF_FN void copy(LF_SHARED T* to, LF_GLOBAL const T* from) {
     if (copies_in_background(N * kSize)) return start_copy<N * kSize>(to, from);
     store_shared(to, load(from));
@@ -151,7 +151,7 @@ LF_FN Pair<Part<Value>> parts_of(Pack<Pair<T>, N> pack, int k) {
           element_of<Part<Element>, Part<Value>>(parts, 2 * k + 1)};
 }
 
-// The one number that a pair is cast to is a truth value.
+// A complex element is cast to a single number only as a bool, which is true if either part is.
 template <class V>
 LF_FN Pair<V> as_value(Pair<V> parts, Pair<V> /*type*/) {
   return parts;
@@ -166,7 +166,7 @@ LF_FN Value element_of(Pack<Pair<T>, N> pack, int k) {
   return as_value(parts_of<Element, Value>(pack, k), Value{});
 }
 
-// The values, cast to T.
+// Casts values to T and packs them.
 template <class T>
 struct Encoder {
   template <class X, int N>

@@ -1,5 +1,5 @@
-// The way out of a reduction. A split one leaves a state for each line and part in scratch. Those
-// are folded by the last block of the group to finish, or else by a second launch, in one order.
+// How a reduction writes its results. A split reduction leaves a state for each line and part in
+// scratch. The group's last block or a second launch folds those states, both in the same order.
 #pragma once
 
 #include "kernels/collectives.h"
@@ -36,7 +36,7 @@ struct Outlet {
     Ends<C>::deliver(buffers, args, line, 0, totals);
   }
 
-  // Takes the totals of N adjacent lines over one part, which may be all that there is.
+  // Takes the totals of N adjacent lines over one part. A streaming block's part is the whole line.
   template <int N>
   static LF_FN void deliver(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line, u32 part,
                             Array<State, N> totals) {
@@ -50,7 +50,7 @@ struct Outlet {
     return C::kThreads >> geometry.parts_team_log;
   }
 
-  // Finishes so many lines from `first`, but none from `end` on.
+  // Folds the parts of `lines_at_once` lines from `first`, stopping at `end`, and writes results.
   static LF_FN void fold_parts(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                                LF_SHARED Shared& shared, u32 tid, Index first, Index end) {
     LF_CONSTANT Geometry& geometry = args.geometry;
@@ -65,7 +65,7 @@ struct Outlet {
     if (count > 0 && Team::leads(tid, team)) finish(buffers, args, line, totals);
   }
 
-  // Every thread of a block calls this, once the block has delivered all that it has.
+  // Every thread calls this after its last `deliver`. The group's last block folds the parts.
   static LF_FN void close(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
                           u32 tid, Index group) {
     if (C::kSchedule != kSinglePass) return;

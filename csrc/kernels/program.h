@@ -1,5 +1,5 @@
-// Lets the kernels take a user's program. Its tensors pass for one operand, whose element is a
-// tuple: each way of reaching an operand is here applied to all of them.
+// Lets the kernels take a user's program. Its tensors act as one operand whose element is a tuple,
+// so each template that reaches an operand is specialised here to reach every tensor.
 #pragma once
 
 #include "kernels/reduce.h"
@@ -24,7 +24,7 @@ struct Ordinal {
                                                       : 0;
 };
 
-// With none, this stands for an operand that the program lacks.
+// The ports of a program's inputs or results. An empty list stands for an absent operand.
 template <class... P>
 struct Ports {
   using Type = u8;
@@ -33,13 +33,13 @@ struct Ports {
   LF_CONST int kPack = Head::kPack;
 };
 
-// Seeds or states, as adjacent words.
+// The port of a user's seed or state, which has one 64-bit word for each field.
 template <class P>
 struct Packed {
   LF_CONST bool kPresent = P::kPresent;
 };
 
-// Evaluates a pack of calls.
+// Evaluates a parameter pack of calls, as C++14 has no fold expressions.
 template <class... X>
 LF_FN void in_any_order(X... /*done*/) {}
 
@@ -73,7 +73,7 @@ LF_FN Array<typename Field<Ordinal<P>::kValue, X>::Type, N> column_of(Array<X, N
   return column;
 }
 
-// A scan's result lies in the stage of the input with its number.
+// A scan's result k overwrites the stage of input k.
 template <class C, class T, class... Q>
 struct Stage<C, Ports<Q...>, T> {
   using Shared = Tuple<typename Stage<C, Q>::Shared...>;

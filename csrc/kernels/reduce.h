@@ -1,4 +1,4 @@
-// The reductions. Threads take positions modulo their team's reach, so the monoid must commute.
+// The reduction kernels. A team's threads take interleaved positions, so the monoid must commute.
 #pragma once
 
 #include "kernels/mover.h"
@@ -17,7 +17,7 @@ struct Trip {
     return data_of<P>(buffers) + line_offset<C>(args, P::kOperand, line);
   }
 
-  // The packs lie `step` positions apart, and the first `count` exist.
+  // Loads packs that lie `step` positions apart. Only the first `count` are read.
   static LF_FN Packs load(LF_CONSTANT Args<C>& args, Line line, typename C::Index position,
                           int step, int count) {
     const i64 given = C::kColumns ? args.kept[C::kKeptRank - 1].stride[P::kOperand]
@@ -41,7 +41,7 @@ struct Trip {
   }
 };
 
-// What the reduction kernels share: a block's share of the work, and its runs.
+// One block's group of lines and part of the axis, with the steps that all reductions share.
 template <class C>
 struct Reduction {
   using M = typename C::Monoid;
@@ -115,8 +115,8 @@ struct Reduction {
     return RunFolder<M>::fold(run);
   }
 
-  // How many packs begin before `end`, from one at `position` and with a team's worth of `width`
-  // positions from each to the next.
+  // How many of a thread's packs begin before `end`. The first is at `position`, and each is
+  // `width` times the team's size further on.
   static LF_FN int packs_before(LF_CONSTANT Args<C>& args, Index end, Index position, int width) {
     return over_team<C>(args.geometry, static_cast<int>(end - 1 - position)) / width + 1;
   }
@@ -187,8 +187,8 @@ struct ReduceColumns {
   using State = typename M::State;
   using Totals = Array<State, kPack>;
   using Team = TeamReduce<M, C::kThreads, C::kTeam, kWidth>;
-  // A team has a state in each of this many warps. Shared memory holds those of as many columns of
-  // each pack as fit 16 KiB.
+  // A team has a state in each of kWarps warps. Shared memory holds those states for kTogether
+  // columns of each pack, which is as many as fit 16 KiB.
   LF_CONST int kWarps = C::kThreads / Team::kPitch;
   LF_CONST int kRoom = (16 << 10) / (kWarps * kWidth * sizeof(State));
   LF_CONST int kTogether = kRoom >= kPack ? kPack : 1 << (Log2<kRoom / 2 + 1>::kValue);
@@ -198,7 +198,7 @@ struct ReduceColumns {
     typename Outlet<C>::Shared outlet;
   };
 
-  // Each line's warps are merged by a thread of its own, so that the merges run side by side.
+  // One thread merges the warps' states of each line, so that the lines merge in parallel.
   static LF_FN void merge(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
                           u32 tid, R share, Totals totals) {
     constexpr u32 kLines = kWidth * kTogether;
@@ -264,7 +264,7 @@ struct ReduceColumns {
   }
 };
 
-// For dense lines that aligned packs do not fit: rows of odd length, and narrow columns.
+// Reduces dense lines that aligned packs do not fit: rows of odd length, and narrow columns.
 template <class C>
 struct ReduceTiles {
   using R = Reduction<C>;
@@ -298,13 +298,13 @@ struct ReduceTiles {
     return R::fold(args, run, count);
   }
 
-  // A short line is one batch, which is spared a `combine`.
+  // The first batch skips the `combine` with the identity, which matters for short lines.
   static LF_FN State append(State total, bool is_empty, State batch) {
     if (is_empty) return batch;
     return M::combine(total, batch);
   }
 
-  // Whole batches need no test for each element. `is_empty` says that the total is the identity.
+  // Whole batches need no bounds checks. `is_empty` says that `total` is still the identity.
   static LF_FN State append_run(State total, bool is_empty, Buffers<C> buffers,
                                 LF_CONSTANT Args<C>& args, LF_SHARED const Shared& shared,
                                 Tile<C> tile, Seat seat) {

@@ -30,7 +30,7 @@ struct Scan {
 
   static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
                         u32 tid, u32 block) {
-    // Blocks may start in any order. By ticket, each waits only for some that have started.
+    // Blocks may start in any order. Numbered by ticket, a block waits only for running blocks.
     if (C::kSchedule == kSinglePass) {
       const i64 blocks = args.geometry.groups.value * args.geometry.parts.value;
       if (tid == 0) shared.ticket = take_ticket(scratch_of<u32>(buffers), static_cast<u32>(blocks));
@@ -87,7 +87,7 @@ struct Scan {
     Stages<C>::store(buffers, args, tile, shared.stages, tid);
   }
 
-  // Publishes the total of each line of the tile, and leaves its path in shared memory.
+  // Publishes each line's tile total, and leaves the carries from earlier tiles in `shared.path`.
   static LF_FN void look_back(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                               LF_SHARED Shared& shared, u32 tid, u32 group, u32 number,
                               State total) {

@@ -1,4 +1,4 @@
-// One thread's passage along its run of a staged tile.
+// One thread's two passes over its run of a staged tile.
 #pragma once
 
 #include "kernels/collectives.h"
@@ -8,8 +8,8 @@
 
 namespace lanefold {
 
-// A result takes the place of an input where the planner found that it can: each thread then
-// overwrites only what it has read.
+// The stages of all of a scan's operands. A result shares an input's stage if the planner allows
+// it, which is safe because each thread overwrites only elements that it has read.
 template <class C>
 struct Stages {
   using M = typename C::Monoid;
@@ -73,11 +73,11 @@ struct ScanRun {
   using Shown = decltype(M::finish(State{}, Finish<Value>{}));
   LF_CONST bool kByOffsets = C::Offsets::kPresent;
   LF_CONST bool kSeedsSegments = kByOffsets && C::Seed::kPresent;
-  // A reduction that has offsets, or must keep its order, is a scan that shows only the ends.
+  // A reduction that has offsets, or must keep its order, is a scan that writes only at the ends.
   LF_CONST bool kReduces = C::First::kAccess == kEnds || C::Second::kAccess == kEnds;
   LF_CONST bool kDelivers = kReduces || C::State::kPresent;
-  // A run goes by whole batches, and its rest by single elements. In a padded image the rest is a
-  // batch too: there is room past the end of a line, and garbage only flows further past the end.
+  // A run is taken in whole batches, and its remainder one element at a time. In a padded image the
+  // remainder is a whole batch: the line has room after it, and garbage there reaches no result.
   LF_CONST int kRest = C::kImage == kPaddedRows ? C::kBatch : 1;
   using Quick = typename QuickSteps<M>::Type;
 
@@ -134,7 +134,7 @@ struct ScanRun {
     return items;
   }
 
-  // Follows the segment's number past a head, and puts its seed in the head's place.
+  // At a head, finds the new segment's number, and restarts the state from that segment's seed.
   static LF_FN void cross_border(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                                  LF_THREAD ScanRun& run, LF_THREAD State& state,
                                  LF_THREAD Step& item, int k) {
@@ -147,18 +147,18 @@ struct ScanRun {
     item.head = 0;
   }
 
-  // A state as the first of a segment.
+  // Marks a state as the start of a segment, so that no carry is combined into it.
   static LF_FN State headed(State state) {
     Step head{};
     head.head = 1;
     return M::combine(Display<M>::before(M::identity(), head), state);
   }
 
-  // The first passage, which finds the run's total.
+  // The first pass finds the run's total.
   struct Totalling {
     State state;
 
-    // Goes through the N items from k, or returns false and stays as it was.
+    // Appends the N items from k. If `Steps` proves unsound, it returns false and keeps the state.
     template <int N, class Steps>
     static LF_FN bool advance(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                               LF_SHARED Stages<C>& stages, LF_THREAD ScanRun& run, int k,
@@ -177,7 +177,7 @@ struct ScanRun {
     }
   };
 
-  // The second, which has the carries and writes the results.
+  // The second pass starts from the carries and writes the results.
   template <class Left>
   struct Replaying {
     Left left;

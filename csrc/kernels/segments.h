@@ -1,4 +1,4 @@
-// Segments that are given by offsets. However bad those are, nothing here leaves their bounds.
+// Segments that are given by offsets. Even invalid offsets cause no read outside their tensor.
 #pragma once
 
 #include "kernels/ends.h"
@@ -10,7 +10,7 @@ struct Segments {
   using Index = typename C::Index;
   using Offsets = LF_GLOBAL const typename C::Offsets::Type*;
 
-  LF_CONST int kCrowd = 2 * C::kItems;  // of segments in one run
+  LF_CONST int kCrowd = 2 * C::kItems;  // a run with more segments than this is a crowd
 
   static LF_FN Offsets of(Buffers<C> buffers) { return data_of<typename C::Offsets>(buffers); }
 
@@ -22,13 +22,13 @@ struct Segments {
     return element_of<i64, i64>(Pack<typename C::Offsets::Type, 1>::load(offsets + j), 0);
   }
 
-  // Where segment j begins. Both count in the direction of travel.
+  // The position where segment j begins. Segments and positions count in the direction of travel.
   static LF_FN Index start(LF_CONSTANT Args<C>& args, Offsets offsets, Index j) {
     return static_cast<Index>(C::kReverse ? args.geometry.length - offset(offsets, count(args) - j)
                                           : offset(offsets, j));
   }
 
-  // Its number as a result has it.
+  // The index in the results of segment j, which counts in the direction of travel.
   static LF_FN Index number(LF_CONSTANT Args<C>& args, Index j) {
     return C::kReverse ? count(args) - 1 - j : j;
   }
@@ -44,7 +44,7 @@ struct Segments {
     return j;
   }
 
-  // The segment that holds `position`, if it is j or one soon after. Empty ones go by in log time.
+  // Gallops from segment j to the one that holds `position`, so empty segments take log time.
   static LF_FN Index seek(LF_CONSTANT Args<C>& args, Offsets offsets, Index j, Index position) {
     Index step = 1;
     for (; step < count(args) - j && start(args, offsets, j + step) <= position; step *= 2)
@@ -68,8 +68,8 @@ struct Segments {
     }
   }
 
-  // Among many empty segments, each step of that walk would wait for many loads. This searches for
-  // several positions side by side.
+  // Among many empty segments, each step of the loop in `heads` would wait for a chain of loads.
+  // This bisects for several positions at once, so that their loads overlap.
   static LF_FN u64 heads_in_crowd(LF_CONSTANT Args<C>& args, Offsets offsets, Index j,
                                   Index position) {
     constexpr int kSearches = 8;
@@ -95,8 +95,8 @@ struct Segments {
   }
 };
 
-// Goes ahead of a scan by offsets. It checks them, and writes the results of the empty segments,
-// which the scan never meets.
+// Runs before a scan by offsets. It checks the offsets, and writes the results of the empty
+// segments, which the scan never meets.
 template <class C>
 struct EmptySegments {
   using Index = typename C::Index;

@@ -1,5 +1,5 @@
-// A stage is one operand's tile in shared memory: the elements as they are stored, in an image so
-// like their layout in memory that they are copied 16 bytes at a time and need no registers.
+// A stage is one operand's tile in shared memory, in the operand's dtype. Its layout, the image, is
+// so close to that of global memory that it is copied 16 bytes at a time, through no registers.
 //
 //   kPaddedRows   Each run starts at an odd multiple of its widest access, and is read by those.
 //   kWideColumns  Lines lie side by side, and a warp reads one position of them.
@@ -18,29 +18,29 @@ struct Stage {
   using Index = typename C::Index;
   using Slot = T;
   LF_CONST int kFull = 16 / sizeof(T);
-  // The elements in a thread's widest access: the lowest bit of either.
+  // The elements in a thread's widest access: the largest power of two dividing kBatch and kFull.
   LF_CONST int kWide = C::kImage == kPaddedRows ? (C::kBatch | kFull) & -(C::kBatch | kFull) : 1;
   LF_CONST u32 kRunPitch = C::kImage == kPaddedRows ? (C::kItems / kWide | 1) * kWide : C::kItems;
-  // An operand that is copied along the axis would otherwise meet one bank only.
+  // Without padding, an operand that is copied along the axis would hit one bank only.
   LF_CONST u32 kRowPitch = Tile<C>::kLines + (C::kTransposes ? kFull : 0);
   LF_CONST u32 kSlots = !P::kStaged ? 1
                         : C::kImage == kWideColumns
                             ? Tile<C>::kSpan * kRowPitch
                             : C::kStagedLines * C::kTeam * kRunPitch + kFull;
 
-  // Nothing writes a dense image's last slot.
+  // Nothing writes a dense image's last slot, so reads past the end of a line go there.
   struct alignas(16) Shared {
     T slots[kSlots];
   };
 
-  // Where a tile that is one stretch of memory begins.
+  // The offset in global memory of a contiguous tile.
   static LF_FN i64 stretch_start(LF_CONSTANT Geometry& geometry, Tile<C> tile) {
     const i64 first =
         C::kReverse ? geometry.length - tile.position - tile.positions : tile.position;
     return tile.line * geometry.length + first * (C::kColumns ? geometry.inner.value : 1);
   }
 
-  // The stretch's first slot, which aligns the stage as memory is aligned.
+  // The slot of a contiguous tile's first element, which gives the stage the tile's alignment.
   static LF_FN u32 origin(LF_CONSTANT Args<C>& args, Tile<C> tile) {
     if (P::kAccess != kFlat) return 0;
     return static_cast<u32>(stretch_start(args.geometry, tile) + args.phase[P::kOperand]) %
@@ -64,14 +64,14 @@ struct Stage {
     return origin(args, tile) + row * static_cast<u32>(geometry.inner.value) + slab.remainder;
   }
 
-  // From the slot of one position to that of the next, within a run.
+  // The distance in slots from one position of a run to the next.
   static LF_FN int step(LF_CONSTANT Geometry& geometry) {
     const int inner = C::kColumns ? static_cast<int>(geometry.inner.value) : 1;
     return C::kImage == kWideColumns ? int{kRowPitch} : C::kReverse ? -inner : inner;
   }
 };
 
-// A thread's run of one operand, N elements at a time. T is what the stage S holds.
+// Reads and writes a thread's run of one operand, N elements at a time. The stage S holds T.
 template <class C, class P, class S, class T = typename P::Type>
 struct Strand {
   LF_CONST int kWide = P::kStaged ? S::kWide : 1;
@@ -79,8 +79,8 @@ struct Strand {
   // Element j of a pack, counted in the direction of travel.
   static LF_FN int lane(int j) { return C::kReverse ? kWide - 1 - j : j; }
 
-  // Where the pack is that begins with element k, in the stage and in memory. Only a line of one
-  // dim is ever reached directly.
+  // Where the pack that begins with element k lies, in the stage and in global memory. `kDirect`
+  // access needs only one stride, as its axis always has one dim.
   struct Places {
     int slot;
     int slot_step;
@@ -96,8 +96,7 @@ struct Strand {
             C::kReverse ? -stride : stride};
   }
 
-  // Elements k and on, cast to Element and then to Value. Those after the first `count` are
-  // garbage.
+  // Reads N elements from k, cast to Element and then to Value. Only the first `count` are valid.
   template <class Element, class Value, int N>
   static LF_FN Array<Value, N> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                                     Seat seat, int k, int count,
@@ -130,8 +129,7 @@ struct Strand {
     return values;
   }
 
-  // A padded image has room for what lies past the end of a line. Nothing else may be written
-  // there.
+  // Writes N elements from k. Only a padded image has room for elements past the end of a line.
   template <class X, int N>
   static LF_FN void write(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile, Seat seat,
                           int k, Array<X, N> values, LF_SHARED typename S::Shared& stage) {
@@ -151,7 +149,6 @@ struct Strand {
   }
 };
 
-// For an input with a stage of its own.
 template <class C, class P>
 using Reader = Strand<C, P, Stage<C, P>>;
 

@@ -13,10 +13,9 @@ struct SureSteps {
   static LF_FN State append(State state, Item<typename M::Value, typename M::Index> item) {
     return Stepper<M>::append(state, item);
   }
-  // Whether a state of the batch that began at `start` is right. If one is not, the batch is
-  // redone.
+  // Whether a state is right, in a batch that began at `start`. If not, the batch is redone.
   static LF_FN bool is_sound(State /*state*/, State /*start*/) { return true; }
-  // The state that a batch hands on.
+  // The state to pass to the next batch.
   static LF_FN State settled(State state) { return state; }
 };
 
@@ -43,7 +42,7 @@ struct UnscaledSteps {
   static LF_FN State settled(State state) { return M::normalised(state.fraction, state.exponent); }
 };
 
-// The steps to try first.
+// The steps that a scan tries on a batch before it falls back on `SureSteps`.
 template <class M>
 struct QuickSteps {
   using Type = SureSteps<M>;

@@ -1,15 +1,15 @@
 // A tile is some lines by some positions. A line belongs to a team of threads, each of which has a
 // run of positions. A team of one thread may take several lines, in rounds.
 //
-// The configuration gives a tile's room: C::kItems positions in a run, and C::kRounds rounds. A
-// dense image fills that room in any way, with the runs and the lines that the geometry gives.
+// The configuration gives a tile's capacity: C::kItems positions in a run, and C::kRounds rounds. A
+// dense image takes its run length and its number of lines from the geometry, up to that capacity.
 #pragma once
 
 #include "kernels/addressing.h"
 
 namespace lanefold {
 
-// A thread's run: its line and first position within the tile, and how much of it is real.
+// A thread's run: its line and first position within the tile, and its number of valid elements.
 struct Seat {
   u32 line;
   u32 first;
@@ -22,11 +22,11 @@ struct Tile {
   LF_CONST u32 kSpan = C::kTeam * C::kItems;
   LF_CONST u32 kTeams = C::kThreads / C::kTeam;
   LF_CONST u32 kLines = kTeams * C::kRounds;
-  // Between the threads of a team. Neighbouring threads follow neighbouring memory.
+  // The distance between a team's threads, such that adjacent threads take adjacent memory.
   LF_CONST u32 kStride = C::kColumns ? kTeams : 1;
   LF_CONST bool kHasRounds = C::kImage == kDense ? C::kTeam == 1 || C::kAnyTeam : C::kRounds > 1;
 
-  // Its first line and position, and how many of each are real.
+  // The tile's first line and position, and how many of its lines and positions are valid.
   Index line;
   Index position;
   u32 lines;
@@ -73,7 +73,7 @@ struct Tile {
            position_offset<C>(args, operand, tile.position + static_cast<Index>(position));
   }
 
-  // The positions that an operand has. If it lies ahead, its last would be past the line's end.
+  // How many of the tile's positions an operand has. One that is read ahead lacks the line's last.
   static LF_FN u32 positions_of(LF_CONSTANT Args<C>& args, Tile tile, Operand operand) {
     const bool ends = tile.position + static_cast<Index>(tile.positions) == args.geometry.length;
     return tile.positions - (lies_ahead(operand) && ends ? 1 : 0);

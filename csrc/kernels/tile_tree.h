@@ -10,7 +10,7 @@
 
 namespace lanefold {
 
-// Whatever their places in the tile, C::kTeam adjacent threads look back for one line.
+// C::kTeam adjacent threads look back for one line, even where the tile's teams are strided.
 template <class C>
 struct TileTree {
   using M = typename C::Monoid;
@@ -18,7 +18,7 @@ struct TileTree {
   LF_CONST int kLevels = C::kLevels > 0 ? C::kLevels : 1;
   using Path = Array<State, kLevels>;  // a carry for each level
   LF_CONST u32 kWords = sizeof(State) / 4;
-  // This many of a team's lanes fetch this many siblings each.
+  // kLanes lanes of a team fetch kEach siblings each.
   LF_CONST u32 kLanes = C::kTeam < C::kFanout ? C::kTeam : C::kFanout;
   LF_CONST u32 kEach = C::kFanout / kLanes;
 
@@ -51,12 +51,12 @@ struct TileTree {
     return tile >> (level * Log2<C::kFanout>::kValue);
   }
 
-  // Scratch has the ticket counter, then each group's families of siblings, level after level. Many
-  // blocks poll the same few, so a family is laid out for a warp to read in the fewest sectors.
-  // Passes that do not poll touch fewer with each node in one piece.
+  // Scratch holds the ticket counter, then each group's families of siblings, level after level.
+  // Many blocks poll the same few families, so a polled family is laid out for a warp to read in
+  // the fewest sectors. Passes that do not poll keep a node's lines adjacent.
   LF_CONST u32 kWordPitch = Tile<C>::kLines * C::kFanout;
   LF_CONST bool kPolled = C::kSchedule == kSinglePass || C::kSchedule == kStream;
-  // Between the siblings that one lane fetches.
+  // The distance in words between the siblings that one lane fetches.
   LF_CONST u32 kSiblingPitch = Tile<C>::kLines * (kPolled ? kLanes : 1);
   static LF_FN LF_GLOBAL u64* node_at(Line line, int level, u32 node) {
     u32 families = 0;
@@ -74,8 +74,8 @@ struct TileTree {
     return line.scratch + kTicketWords + family * (kWords * kWordPitch) + place;
   }
 
-  // Each word of a state travels with the launch's epoch, so a reader needs no fence. Nor does a
-  // block that streams, as the lane that writes a node is the one that will fetch it.
+  // Each word of a state is stored with the launch's epoch, so a reader needs no fence. A streaming
+  // block needs none either, as the lane that writes a node is the lane that fetches it.
   static LF_FN void publish(Line line, int level, u32 node, State total, u32 tid) {
     if (tid % C::kTeam != node % C::kFanout / kEach) return;
     const Words<State> words = bit_cast<Words<State>>(total);
@@ -114,8 +114,8 @@ struct TileTree {
     return siblings;
   }
 
-  // Their fold, in the first kLanes lanes of the team. Whole warps call this. A sum that must not
-  // step down goes from left to right, and any other as a tree.
+  // Folds the siblings, for the team's first kLanes lanes. Whole warps must call this. A monotone
+  // monoid folds from left to right, and any other monoid as a tree.
   static LF_FN State fold(Siblings siblings, u32 tid) {
     if ((M::kLaws & kMonotone) != 0) {
       State total = M::identity();
@@ -134,7 +134,7 @@ struct TileTree {
     return total;
   }
 
-  // Finds a tile's path. All levels are fetched at once, as the upper ones are mostly ready. A last
+  // Returns a tile's carry at each level. It fetches all levels at once, as most are ready. A last
   // child publishes its parent before it waits further up, so waits do not chain.
   static LF_FN Path look_back(Line line, u32 tile, State total, u32 tid) {
     bool publishes = C::kSchedule != kRescan;
@@ -148,7 +148,7 @@ struct TileTree {
     LF_UNROLL
     for (int level = 0; level < kLevels; ++level) {
       const u32 node = ancestor(tile, level);
-      // The warp waits as one. Lanes that left the loop apart would make each shuffle slow.
+      // The whole warp loops together, as lanes that diverged here would make each shuffle slow.
       while (C::kSchedule == kSinglePass && any_lane(siblings[level].ready == 0)) {
         back_off();
         if (siblings[level].ready == 0) siblings[level] = fetch(line, level, node, tid);

@@ -48,8 +48,8 @@ LF_FN Pair<V> conjugate(Pair<V> z) {
   return {z.x, -z.y};
 }
 
-// Ways to hold a product of gains, and to apply it. A plain product could overflow along a line, so
-// the CPU's running state drops it. A scaled one is kept, and can be handed to another shard.
+// Two ways to hold a product of gains. A plain product could overflow along a line, so the CPU's
+// running state drops it. A scaled product is kept, and can be handed to another shard.
 template <class N, class I>
 struct PlainGain {
   using State = N;
@@ -105,8 +105,8 @@ struct Affine {
   static LF_FN Results<N> finish(State s, Finish<N> /*how*/) { return {s.bias, s.bias}; }
 
   static LF_FN State settled(State s) { return {Gain::settled(s.gain), s.bias}; }
-  // No product of the gains may underflow. Half of the range is left for those products to grow in,
-  // and half for the elements that they multiply.
+  // No product of a vector's gains may underflow. Half of the exponent range is left for those
+  // products to grow in, and half for the elements that they multiply.
   template <int kCount>
   static LF_FN auto regroupable(Item<N, I> item) -> decltype(I{} == I{}) {
     constexpr int kHalf = Number<N>::kBias / 2;
@@ -135,7 +135,7 @@ struct Stepper<Affine<N, I, Gain, kIsAdjoint>> {
   }
 };
 
-// The gradients of x and of the gain. The weight is the h that the gain multiplied.
+// An adjoint writes the gradients of x and of the gain. `weight` is the h that the gain multiplied.
 template <class N, class I, class Gain>
 struct Display<Affine<N, I, Gain, true>> {
   using State = typename Affine<N, I, Gain, true>::State;

@@ -47,7 +47,7 @@ struct ComplexProduct {
     return normalised(D::of(z.x), D::of(z.y), I{});
   }
 
-  // Schedules differ in how often they append the identity, so it must not turn infinity into NaN.
+  // Schedules append the identity more or less often, so it must not turn infinity into NaN.
   static LF_FN State combine(State a, State b) {
     const auto one = D::rounded(b.real) == splat<V>(1) && D::rounded(b.imaginary) == V{};
     return normalised(choose(one, a.real, a.real * b.real - a.imaginary * b.imaginary),

@@ -1,5 +1,4 @@
-// exp and log from arithmetic alone, so that they vectorise and are the same in every
-// schedule.
+// exp and log from arithmetic alone, so that they vectorise and every schedule gets the same bits.
 #pragma once
 
 #include "monoids/product.h"
@@ -14,7 +13,7 @@ struct Elementary {
   LF_CONST int kExpTerms = kDouble ? 14 : kWidened ? 10 : 8;
   LF_CONST int kLogTerms = kDouble ? 11 : kWidened ? 7 : 5;
 
-  // x + n ln 2. The constant is a sum of floats, the first so short that n times it is exact.
+  // x + n ln 2. ln 2 is a sum of floats, the first with so few digits that n times it is exact.
   static LF_FN V add_ln2(V x, V n) {
     const V rest = splat<V>(T(-0.000212194442F) + T(1.64659497e-12F));
     return multiply_add(n, rest, multiply_add(n, splat<V>(0.693359375F), x));
@@ -50,8 +49,8 @@ struct Elementary {
   static LF_FN V exp(V x) {
     const Exponential e = exponential(x);
     const V lowest = splat<V>(T(1 - Number<V>::kBias - kLift) * T(0.69F));
-    // The mask only keeps a power that is not used in range. Clamping `shifted` would do that too,
-    // but CUDA 13.0 miscompiles a float64 maximum of which only the low word is used.
+    // The mask keeps the exponent in range where the result is discarded. Clamping `shifted` would
+    // too, but CUDA 13.0 miscompiles a float64 maximum of which only the low word is used.
     const Bits<V> mask = splat<Bits<V>>(2 * Number<V>::kBias + 1);
     const Bits<V> biased =
         ((bit_cast<Bits<V>>(e.shifted) & mask) + (Number<V>::kBias + kLift)) & mask;
@@ -59,7 +58,7 @@ struct Elementary {
     return x < lowest ? V{} : e.series * power_of_two<V>(power);
   }
 
-  // x as fraction x 2^power, with the fraction near 1. It must be a normal number, or NaN.
+  // The log of fraction x 2^power, with the fraction near 1. The number must be normal, or NaN.
   struct Split {
     V log_of_fraction;
     V power;
@@ -84,13 +83,13 @@ struct Elementary {
             float_of<V>(exponent_of(unit))};
   }
 
-  // For x from 0 to far below the largest number, and NaN.
+  // log(1 + x), for x that is NaN or lies between 0 and far below the largest number.
   static LF_FN V log1p(V x) {
     const Split parts = split(x, splat<V>(1));
     return add_ln2(parts.log_of_fraction, parts.power);
   }
 
-  // For any x that is positive and finite.
+  // The log of any x that is positive and finite, subnormal numbers included.
   static LF_FN Split split_any(V x) {
     const auto small = x < splat<V>(1);
     Split parts = split(x * (small ? two_to<V>(64) : splat<V>(0.25F)), V{});
@@ -98,7 +97,7 @@ struct Elementary {
     return parts;
   }
 
-  // The log to base 2. The power of two comes last, so that a whole result is exact.
+  // The log to base 2. The exponent is added last, so that the log of a power of two is exact.
   static LF_FN V in_twos(Split log) {
     const T log2_of_e = T(1.44269502F) + T(1.92596303e-08F);
     return multiply_add(log.log_of_fraction, splat<V>(log2_of_e + T(-4.23733949e-16F)), log.power);

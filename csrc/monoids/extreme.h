@@ -31,7 +31,7 @@ struct Compare<V, true> {
   static LF_FN V min(V a, V b) { return Hardware<V>::min(a, b); }
 };
 
-// An order names the value that loses to all, and compares. Comparisons with NaN are false.
+// An order gives the value that loses to every other, and compares. Comparisons with NaN are false.
 template <class V, class T = Scalar<V>>
 struct Greatest {
   static LF_FN V worst() { return Range<V, T>::lowest(); }
@@ -59,7 +59,7 @@ struct Extreme {
   static LF_FN Results<V> finish(State s, Finish<V> /*how*/) { return {s, s}; }
 };
 
-// The least and the greatest.
+// The minimum and the maximum together, as in torch.aminmax.
 template <class V, class I, class T>
 struct Extremes {
   using Value = V;
@@ -70,7 +70,7 @@ struct Extremes {
   LF_CONST int kLaws = kCommutative;
 
   static LF_FN State identity() { return {Min::identity(), Max::identity()}; }
-  // No value suits both, so `RunFolder` goes by the count.
+  // No padding is neutral for both extremes, so `RunFolder` skips the padding by its count.
   static LF_FN V padding() { return V{}; }
   static LF_FN State lift(V x, I /*position*/) { return {x, x}; }
   static LF_FN State combine(State a, State b) {
@@ -125,7 +125,7 @@ struct FirstExtreme {
   }
 };
 
-// Positions rise along a run, so a tie needs no look at them unless padding comes first.
+// Positions rise along a run, so the left element wins a tie, unless a mask has made it padding.
 template <class V, class I, class Order>
 struct RunFolder<FirstExtreme<V, I, Order>> {
   struct InOrder {
@@ -162,7 +162,7 @@ struct LastExtreme {
   static LF_FN State identity() { return {Order::worst(), splat<I>(-1)}; }
   static LF_FN State lift(V x, I position) { return {x, position}; }
 
-  // Whether x is sure to leave s as it is. Most elements do, once a scan is under way.
+  // Whether appending x is sure to leave s unchanged, as most elements of a long scan do.
   static LF_FN auto absorbs(State s, V x) -> decltype(x == x) {
     return !Order::at_least(x, s.value) && x == x;
   }

@@ -48,7 +48,7 @@ LF_SCALAR(Angle, LF_MATH(atan2)(a, b));
 LF_SCALAR(Leftover, LF_MATH(fmod)(a, b));
 #undef LF_SCALAR
 
-// Of unsigned integers.
+// The greatest common divisor of unsigned integers.
 struct CommonDivisor {
   template <class S>
   static LF_FN S of(S a, S b) {
@@ -89,7 +89,7 @@ struct Math {
   template <class X>
   static LF_FN V to(X x) {
     if (Same<T, boolean>::kValue) return x != X{} ? splat<V>(1) : V{};
-    // As in torch, a uint8 is the low byte of an int64. That of a float32 past 2^31 is zero.
+    // As in torch, a cast to uint8 keeps the low byte of an int64: zero for a float32 past 2^31.
     using Whole = Either<Same<T, u8>::kValue && sizeof(Scalar<X>) == 8, i64, Held<T>>;
     using Step = Either<Number<X>::kFloating, Whole, Scalar<V>>;
     return wrapped(bits(L::template through<Step, V>(x)));
@@ -154,7 +154,7 @@ struct Math<L, T, true> {
   static LF_FN V to(X x) {
     const V y = rounded(x);
     if (sizeof(T) > 2) return y;
-    // Adding a number whose last place is T's rounds to that place. Scaling keeps it finite.
+    // Adding `step`, whose last place is that of T, rounds to T. Scaling keeps the sum finite.
     constexpr bool kHalf = Same<T, f16>::kValue;
     const V scale = kHalf ? one() : abs(y) > one() ? two_to<V>(-64) : two_to<V>(64);
     const V size = abs(y) * scale;
@@ -198,7 +198,7 @@ struct Math<L, T, true> {
     return rounded(abs(x) < S(0.34F) ? x * E::exp_slope(x) : exp(x) - one());
   }
 
-  // A logarithm of any x, from the one that holds where x is positive and finite.
+  // Extends a logarithm to any x. `inside` is its value where x is positive and finite.
   static LF_FN V logarithm(V x, V inside) {
     return x == V{} ? -infinity<V>() : x < V{} ? nan() : if_finite(x, rounded(inside), x);
   }
@@ -207,7 +207,7 @@ struct Math<L, T, true> {
     return logarithm(x, E::add_ln2(parts.log_of_fraction, parts.power));
   }
   static LF_FN V log2(V x) { return logarithm(x, E::in_twos(E::split_any(x))); }
-  // The power of two comes last here too.
+  // The exponent's term is added last, as in `Elementary::in_twos`.
   static LF_FN V log10(V x) {
     const auto parts = E::split_any(x);
     const V rest = multiply_add(parts.log_of_fraction, Precise::log10_of_e().high,
@@ -250,7 +250,7 @@ struct Math<L, T, true> {
   static LF_FN V fmod(V a, V b) { return L::template each<Leftover>(a, b); }
 };
 
-// What is the same for every dtype. A bool is 0 or 1.
+// Comparisons and selections, which are the same for every dtype. A bool is 0 or 1.
 template <class L, class T>
 struct Logic {
   using V = typename L::template Of<T>;

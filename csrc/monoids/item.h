@@ -5,7 +5,7 @@
 
 namespace lanefold {
 
-// A monoid's laws say which fields it looks at.
+// A scan's inputs at one position. A monoid's `kLaws` say which fields it reads.
 template <class V, class I>
 struct Item {
   V x;
@@ -40,8 +40,8 @@ LF_FN typename M::State seeded(typename M::Value x) {
   return Stepper<M>::lift({x, I{} - 1, number(1, V{}), V{}, I{} + 1, I{}, Part<V>{}});
 }
 
-// What a scan writes. An inclusive one shows the state after an item, and an exclusive one what
-// `before` makes of the state before it.
+// What a scan writes at a position. An inclusive scan writes the `results` of the state after the
+// item. An exclusive scan passes the state before the item through `before` first.
 template <class M>
 struct Display {
   using V = typename M::Value;
@@ -54,7 +54,7 @@ struct Display {
   }
 };
 
-// Positions count in the direction of travel. A result counts from the start, and keeps -1.
+// Turns a position in the direction of travel into an index of the tensor. -1 stays -1.
 template <class I>
 LF_FN I mirrored(I position, I length) {
   return position < 0 ? position : length - 1 - position;

@@ -21,7 +21,7 @@ struct LogSum {
   };
   // To split an axis, the CPU would pay a second exp for every element.
   LF_CONST int kLaws = kCommutative | kSerial;
-  // Weights are held times 2 to this power, so that none that counts is subnormal.
+  // Weights are stored times 2^kLift, so that no weight that affects the result is subnormal.
   LF_CONST int kLift = (Number<V>::kBias + 1) / 2;
 
   static LF_FN V one() { return two_to<V>(kLift); }
@@ -31,15 +31,15 @@ struct LogSum {
   static LF_FN V padding() { return -infinity<V>(); }
   static LF_FN State lift(V x, I /*position*/) { return {x, V{}}; }
 
-  // Whether an element may be weighed against a reference that is less than it. The sum must have
-  // room, and the log must not cancel a negative reference.
+  // Whether x may be weighed against a smaller reference. The sum of weights must not overflow, and
+  // its log must not cancel the digits of a negative reference.
   static LF_FN auto weighable(V x, V reference) -> decltype(x == x) {
     const V most = splat<V>(20);
     const V uncancelled = larger(reference * Scalar<V>(-0.5F), splat<V>(kWidened ? 6 : 1));
     return x - reference <= (reference < V{} ? smaller(uncancelled, most) : most);
   }
 
-  // Equal infinities weigh the same.
+  // Equal references are given a gap of 0, as subtracting equal infinities would give NaN.
   static LF_FN State combine(State a, State b) {
     const auto a_leads = a.reference >= b.reference;
     const V reference = a_leads ? a.reference : b.reference;
@@ -56,8 +56,8 @@ struct LogSum {
   }
 };
 
-// A run's weights are all taken against its largest element, and none waits for another. The
-// elements that equal it are counted instead.
+// A run weighs every element against its largest, so that no exp waits for another. Elements that
+// equal the largest are counted, as their gap is NaN if they are infinite.
 template <class V, class I, bool kWidened>
 struct RunFolder<LogSum<V, I, kWidened>> {
   using M = LogSum<V, I, kWidened>;

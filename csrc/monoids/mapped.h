@@ -30,7 +30,7 @@ LF_FN V magnitude(Pair<V> z) {
                                                                             : result;
 }
 
-// A function comes with a step that undoes it on the result.
+// `of` maps each element, and `undo` maps the total to the result, as a 2-norm's root does.
 #define LF_FUNCTION(Name, of_x, of_result) \
   struct Name {                            \
     template <class X, class V = Part<X>>  \
@@ -48,7 +48,7 @@ LF_FUNCTION(Magnitude, magnitude(x), result < V{} ? V{} : result);  // the large
 LF_FUNCTION(Square, square(x), square_root(result));
 #undef LF_FUNCTION
 
-// Elements are X, which is M's Value or a pair of those.
+// Folds `Function::of` of each element with M. X is M's Value, or a `Pair` if it is complex.
 template <class X, class M, class Function>
 struct Mapped {
   using Value = X;
@@ -78,7 +78,7 @@ struct RunFolder<Mapped<X, M, Function>> {
     }
     mapped.count = run.count;
     mapped.parameter = run.parameter;
-    mapped.gaps = false;  // M needs no more than the padding
+    mapped.gaps = false;  // masked elements are now padding, which M may fold
     return RunFolder<M>::fold(mapped);
   }
 };

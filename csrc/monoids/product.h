@@ -1,4 +1,4 @@
-// Products. The floating ones see to it that grouping alone never overflows or underflows.
+// Products. The floating ones ensure that grouping alone causes no overflow or underflow.
 #pragma once
 
 #include "monoids/item.h"
@@ -98,7 +98,7 @@ struct RunFolder<ScaledProduct<V, I, kWidened, F>> {
         const typename M::State next = M::lift(run.value[b * kBatch + k], I{});
         batch = {batch.fraction * next.fraction, batch.exponent + next.exponent};
       }
-      // The `combine` that follows on the CPU has room for one batch of floats as it is.
+      // On the CPU, the `combine` that follows has the range for one batch that is not normalised.
       if (kBatch > 2 && !(kWidened && b + 1 == kBatches))
         batch = M::normalised(batch.fraction, batch.exponent);
       batches.at[b] = batch;

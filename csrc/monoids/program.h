@@ -4,15 +4,15 @@
 //   map<L>(inputs, numbers)   the fields of one element
 //   kWide                     whether any value takes 64 bits
 //
-// With one field and no more, it feeds a built-in monoid. A monoid of its own has besides:
+// A program with one field can feed a built-in monoid. A program that is a monoid also has:
 //
 //   identity<L>(), combine<L>(a, b)
 //   kResults                  how many of the fields are results
 //   kCommutes
 //
-// Many numbers are a `Table` in place of `Types`. The kernels have dozens of copies of a function
-// that is inlined, so a long one is marked LF_LONG_FN, which a platform may leave out of line, and
-// a longer one LF_CALLED_FN, which every platform does.
+// A program with many numbers lists them as a `Table`, not as `Types`. A kernel has dozens of
+// copies of an inlined function, so a long function is marked LF_LONG_FN, which a platform may
+// leave out of line, and a longer one LF_CALLED_FN, which every platform leaves out of line.
 #pragma once
 
 #include "monoids/functions.h"
@@ -20,7 +20,7 @@
 
 namespace lanefold {
 
-// The last has no tail, which would take room.
+// The last field has no tail, as even an empty struct would take room.
 template <class... X>
 struct Tuple {};
 template <class X>
@@ -63,7 +63,7 @@ LF_FN Tuple<X, Y, Rest...> tuple_of(X x, Y y, Rest... rest) {
   return {x, tuple_of(y, rest...)};
 }
 
-// What the kernels ask of any element, and have no use for here.
+// The kernels call these helpers on every type of element. For a tuple they do nothing.
 template <class X, class... Rest>
 struct Parts<Tuple<X, Rest...>> {
   using Type = X;
@@ -145,7 +145,7 @@ struct Own {
   static LF_FN Results<Value> finish(State s, Finish<Value> /*how*/) { return {s, s}; }
 };
 
-// Mapped fields as the Value of a monoid: a built-in one's is first cast to Element.
+// Turns mapped fields into a monoid's Value. For a built-in monoid it casts to Element first.
 template <class L, class Element, class Value>
 struct Feed {
   template <class X>

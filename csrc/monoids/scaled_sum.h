@@ -6,8 +6,8 @@
 
 namespace lanefold {
 
-// The number sum x 2^exponent. The exponent is a whole number, and a float because a power of a
-// high order can have any.
+// The number sum x 2^exponent. The exponent is whole, but is held as a float because a norm of a
+// high order can take it past any integer type.
 template <class V>
 struct ScaledTotal {
   Twofold<V> sum;
@@ -33,7 +33,7 @@ struct ScaledSum {
   static LF_FN State identity() { return {{V{}, V{}}, -two_to<V>(Number<V>::kBias - 1)}; }
   static LF_FN Value padding() { return Value{}; }
 
-  // Terms that have cancelled must not leave their scale to the small ones that follow.
+  // A sum that has cancelled to zero drops its exponent, or small terms that follow would be lost.
   static LF_FN State combine(State a, State b) {
     const V exponent = larger(a.exponent, b.exponent);
     const Twofold<V> sum =
@@ -56,8 +56,8 @@ struct RunFolder<ScaledSum<Terms, I>> {
   }
 };
 
-// For terms that seldom need scaling. `Unscaled` is the monoid that adds them as they are, and
-// `suffices` says whether its state is right, with room for many more like it.
+// Folds a run without scaling, and again with scaling if it must. `Terms::Unscaled` adds the terms
+// as they are, and `suffices` says that their sum is right and far from overflow.
 template <class Terms, class I, int N, class X>
 LF_FN ScaledTotal<Part<X>> scaled_if_needed(Run<X, I, N> run) {
   const ScaledTotal<Part<X>> unscaled{RunFolder<typename Terms::template Unscaled<I>>::fold(run),
@@ -67,7 +67,7 @@ LF_FN ScaledTotal<Part<X>> scaled_if_needed(Run<X, I, N> run) {
   return choose(suffices, unscaled, Terms::scaled_total(run));
 }
 
-// The elements themselves, for a sum or a mean.
+// The terms of a sum or a mean, which are the elements themselves.
 template <class V>
 struct Elements {
   using Element = V;
@@ -104,7 +104,7 @@ struct Squares {
   template <class I>
   using Unscaled = Mapped<X, CompensatedSum<V, I>, Square>;
 
-  // Beside such a sum, the squares that have underflowed do not count.
+  // The sum is finite, and so large that any square that underflowed would not have changed it.
   static LF_FN auto suffices(Twofold<V> sum) -> decltype(V{} == V{}) {
     return multiplies_safely<2>(sum.high);
   }
@@ -125,8 +125,8 @@ struct Squares {
   }
 };
 
-// The powers |x|^order of any other norm. Each is the exponential of its log, less the log of the
-// run's largest. The log's power of two stays apart, or it would swamp the digits of the rest.
+// The powers |x|^order of any other norm. Each term is exp(its log - the run's largest log). The
+// log's exponent is kept apart from its fraction, whose digits it would swamp.
 template <class X>
 struct Powers {
   using Element = X;

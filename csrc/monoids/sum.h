@@ -6,8 +6,7 @@
 
 namespace lanefold {
 
-// A sum that is this many bits below the top of the range has room for as many terms as a tensor
-// has.
+// A sum that is this many bits below overflow has room for every element that a tensor can hold.
 enum : int { kHeadroom = 40 };
 
 // Integers are summed unsigned, so that they wrap.
@@ -55,7 +54,7 @@ struct CompensatedSum {
   }
 };
 
-// A run is short enough for a plain tree.
+// A run is so short that a plain tree of additions is accurate without compensation.
 template <class V, class I>
 struct RunFolder<CompensatedSum<V, I>> {
   template <int N>

@@ -47,9 +47,9 @@
 
 namespace lanefold {
 
-// A target says how a back end computes: `Value<A>` and `Index<A>` for an accumulator A, how it
-// holds elements that are only compared, the accumulator of float32 where precision matters, and
-// whether it is the CPU.
+// A target gives a back end's types. `Value<A>` and `Index<A>` go with an accumulator A,
+// `Compared<T>` holds elements that are only compared, and `PreciseFloat` accumulates float32 where
+// precision matters.
 template <class I>
 struct GpuTarget {
   template <class A>
@@ -62,7 +62,7 @@ struct GpuTarget {
   LF_CONST bool kIsCpu = false;
 };
 
-// The CPU groups no more than a vector of gains, and checks those.
+// The CPU multiplies at most a vector of gains and checks their range, so it needs no exponent.
 template <class Target, class N, class I>
 using Gain = Either<Target::kIsCpu, PlainGain<N, I>, ScaledGain<N, I>>;
 
@@ -80,12 +80,12 @@ struct Monoids {
   using WideV = typename Target::template Value<Wide>;
   using WideI = typename Target::template Index<Wide>;
 
-  // Products and variances round at each step, so the CPU gives doubles more digits, as it does
-  // floats.
+  // Products and variances round at each step, so the CPU accumulates doubles in twice their
+  // digits, as it accumulates floats in doubles.
   using Longer = Either<kFloating && sizeof(T) == 8 && Target::kIsCpu, Twofold<WideV>, WideV>;
   // Every sum of float16 numbers, or of their squares, fits a float.
   LF_CONST bool kShortRange = !kFloating || Same<T, f16>::kValue;
-  // Stock's sums on the CPU are close to a serial loop, so ours must not overflow where that fits.
+  // torch's CPU sums are close to a serial loop, so ours must not overflow where they do not.
   LF_CONST bool kGuardsSums = Target::kIsCpu && !kShortRange;
 
   using Unscaled = CompensatedSum<V, I>;
@@ -119,7 +119,7 @@ struct Monoids {
   using Adjoint = Affine<WideV, WideI, Gain<Target, WideV, WideI>, true>;
   using UnboundedRecurrence = UnboundedAffine<WideV, WideI, false>;
   using UnboundedAdjoint = UnboundedAffine<WideV, WideI, true>;
-  // The CPU scans a shard with these, as its product may leave the range where no result does.
+  // The CPU scans a shard with these, as a shard's product may overflow although no result does.
   using ScaledCumprod = Prod;
   using ScaledRecurrence = Affine<WideV, WideI, ScaledGain<WideV, WideI>, false>;
 };

@@ -33,8 +33,8 @@ struct TieredSum {
     return {result, result};
   }
 
-  // Tiers of opposite signs are merged, or one would swamp small elements after the two had
-  // cancelled. Elements that are not negative never come to this.
+  // Tiers of opposite signs are merged once their sum is small, or the lower tier would swamp later
+  // small elements. A sum of non-negative elements is never merged, so it stays monotone.
   static LF_FN State settled(State s) {
     if (all_lanes(s.upper == V{})) return s;
     const V whole = finish(s, Finish<V>{}).first;

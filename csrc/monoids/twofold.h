@@ -41,7 +41,7 @@ LF_FN Twofold<V> operator*(Twofold<V> a, Twofold<V> b) {
   return {product, multiply_add(a.low, b.high, error)};
 }
 
-// For a power of two.
+// `scale` must be a power of two, so that both products are exact.
 template <class V>
 LF_FN Twofold<V> operator*(Twofold<V> a, V scale) {
   return {a.high * scale, a.low * scale};
@@ -59,7 +59,7 @@ struct Digits<V, Twofold<V>> {
   using F = Twofold<V>;
   static LF_FN F of(V x) { return {x, V{}}; }
   static LF_FN V leading(F x) { return x.high; }
-  // Beside an infinity the low part is NaN, and adding a zero could change the sign of one.
+  // If `high` is infinite, `low` is NaN. Adding a `low` of +0 would turn a `high` of -0 into +0.
   static LF_FN V rounded(F x) {
     return x.low != V{} ? if_finite(x.low, x.high + x.low, x.high) : x.high;
   }

@@ -27,7 +27,7 @@ struct TwofoldMath {
   static LF_FN F log10_of_e() { return sum_of(0.434294492F, -1.010305e-08F, -1.00039104e-16F); }
   static LF_FN F two_thirds() { return sum_of(0.666666687F, -1.98682155e-08F, 5.92118964e-16F); }
 
-  // For an `a` that is zero, or in no lower a binade than `b` (Dekker).
+  // a + b, exactly, if a is zero or its exponent is at least that of b (Dekker).
   static LF_FN F plus(V a, V b) { return {a + b, a - (a + b) + b}; }
   static LF_FN F plus(V a, F b) {
     const F sum = plus(a, b.high);
@@ -44,7 +44,7 @@ struct TwofoldMath {
     return {product.high, multiply_add(a.high, b.low, product.low)};
   }
 
-  // For m within a factor of sqrt(2) of 1. It is 2 atanh(z), where z = (m - 1) / (m + 1).
+  // log(m) for m within a factor of sqrt(2) of 1, as 2 atanh(z) with z = (m - 1) / (m + 1).
   static LF_FN F log_near_one(V m) {
     const V above = m - S(1);
     const F below = plus(splat<V>(1), m);
@@ -62,7 +62,7 @@ struct TwofoldMath {
     return times(z, plus(splat<V>(2), times(square, second)));
   }
 
-  // For x that is positive and finite.
+  // x must be positive and finite.
   static LF_FN F log2(V x) {
     const auto small = x < splat<V>(1);
     const V normal = x * (small ? two_to<V>(64) : splat<V>(0.25F));
@@ -72,7 +72,7 @@ struct TwofoldMath {
                 times(log_near_one(normal * reciprocal_of_unit(unit)), log2_of_e()));
   }
 
-  // For x that is not NaN.
+  // x must not be NaN.
   static LF_FN V exp2(F x) {
     const V limit = splat<V>(2 * Number<V>::kBias);
     const V bounded = smaller(larger(x.high, -limit), limit);
@@ -104,8 +104,7 @@ struct TwofoldMath {
     const F square = plus(x * x, times(y, y));
     const V root = square_root(square.high);
     const V rest = L::fused(-root, root, square.high) + (square.low + times(x, x).low);
-    // Between powers of two this reciprocal errs by an eighth at most, which so small a step
-    // allows.
+    // `reciprocal_of_unit` errs by up to an eighth here, which so small a correction allows.
     const V size = multiply_add(rest * S(0.5F), reciprocal_of_unit(root), root) * unit;
     return magnitude(a) == infinity<V>() || magnitude(b) == infinity<V>() ? infinity<V>() : size;
   }

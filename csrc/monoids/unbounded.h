@@ -1,5 +1,5 @@
-// Linear recurrences whose h, like their gains, has its exponent apart, and so never leaves the
-// range. They serve derivatives, where a huge h and a tiny one often meet in a product that fits.
+// Linear recurrences that keep a separate exponent for h as well as for the gain, so that neither
+// overflows. They serve derivatives, where a huge h often meets a tiny one in a product that fits.
 #pragma once
 
 #include "monoids/affine.h"
@@ -41,7 +41,7 @@ struct Unbounded {
     return {x * reciprocal_of_unit(unit), exponent + convert<I>(exponent_of(unit))};
   }
 
-  // A zero stops an infinity or a NaN, as a slope of zero must. The fraction is left as it comes.
+  // Zero times infinity or NaN is zero, as a zero slope requires. The result is not normalised.
   static LF_FN Unbounded product(Unbounded a, Unbounded b) {
     return {choose(is_zero(a.fraction) || is_zero(b.fraction), N{}, times(a.fraction, b.fraction)),
             a.exponent + b.exponent};
@@ -54,16 +54,16 @@ struct Unbounded {
     return of(aligned(a, exponent) + aligned(b, exponent), exponent);
   }
 
-  // The fraction beside a larger exponent. A term that is far too small to count stops shrinking.
+  // x's fraction, rescaled to a larger exponent. The shift is clamped where x is negligible.
   static LF_FN N aligned(Unbounded x, I exponent) {
     const I shift = larger(x.exponent - exponent, splat<I>(1 - Number<V>::kBias));
     return x.fraction * power_of_two<V>(convert<Bits<V>>(shift));
   }
 };
 
-// `Affine`, without its range. Forwards it is h -> gain h + x 2^weight, and shows the fraction and
-// the exponent of each h. As an adjoint it shows each gradient g, and g 2^weight. That has no
-// segments, for a gain of zero does as well.
+// `Affine` with no limit to its range. Forwards it is h -> gain h + x 2^weight, and writes the
+// fraction and the exponent of each h. As an adjoint it writes each gradient g, and g 2^weight. The
+// adjoint takes no segments, as a gain of zero has the same effect.
 template <class N, class I, bool kIsAdjoint>
 struct UnboundedAffine {
   using Value = N;
@@ -120,8 +120,8 @@ struct Display<UnboundedAffine<N, I, kIsAdjoint>> {
       return {scaled(g.fraction, g.exponent),
               scaled(g.fraction, g.exponent + convert<I>(real_part(item.weight)))};
     }
-    // Whatever the grouping has left them, zero shows an exponent of 0. Infinity and NaN show one
-    // so large that no small factor underflows before it meets them.
+    // Zero is written with an exponent of 0 in any grouping. Infinity and NaN get an exponent so
+    // large that no small factor underflows before it is multiplied by them.
     const U h = U::of(s.bias.fraction, s.bias.exponent);
     const V exponent = is_zero(h.fraction) ? V{} : convert<V>(h.exponent);
     return {h.fraction, from_real(if_finite(binade(h.fraction), exponent, two_to<V>(24)), N{})};

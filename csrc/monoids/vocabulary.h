@@ -84,7 +84,7 @@ struct Parts<Pair<V>> {
 template <class V>
 using Part = typename Parts<V>::Type;
 
-// One lane of V, and the integers of V's shape. The CPU specialises this for vectors.
+// The scalar type of V, and the integer types with V's lanes. The CPU specialises this for vectors.
 template <class V, class = void>
 struct Lanes {
   using Scalar = V;
@@ -122,7 +122,7 @@ template <class Mask>
 LF_FN bool all_lanes(Mask mask);
 LF_FN bool all_lanes(bool mask) { return mask; }
 
-// Where a platform has instructions for them: `exp`, `log1p`, and `max` and `min` that keep NaN.
+// A platform specialises this if it has instructions for exp, log1p, and NaN-keeping max and min.
 template <class V>
 struct Hardware {
   LF_CONST bool kPresent = false;
@@ -160,7 +160,7 @@ LF_FN V power_of_two(Bits<V> e) {
   return bit_cast<V>((e + Number<V>::kBias) << Number<V>::kFractionBits);
 }
 
-// The same, in every lane.
+// 2^e in every lane.
 template <class V>
 LF_FN V two_to(int e) {
   return power_of_two<V>(splat<Bits<V>>(e));
@@ -210,13 +210,13 @@ LF_FN Bits<V> exponent_of(V unit) {
   return (bit_cast<Bits<V>>(unit) >> Number<V>::kFractionBits) - Number<V>::kBias;
 }
 
-// Adding this rounds a small number to a whole one, and leaves that in the low bits.
+// Adding this constant rounds a small number to an integer, which lands in the sum's low bits.
 template <class V>
 LF_FN V rounder() {
   return splat<V>(i64{3} << (Number<V>::kFractionBits - 1));
 }
 
-// These convert small whole numbers, for which not every vector unit has an instruction.
+// These convert small integers to and from floats, as not every vector unit has an instruction.
 template <class V>
 LF_FN Bits<V> integer_of(V x) {
   return bit_cast<Bits<V>>(x + rounder<V>()) - bit_cast<Bits<V>>(rounder<V>());

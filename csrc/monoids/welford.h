@@ -13,9 +13,9 @@ struct Welford {
   using Value = V;
   using Index = I;
   using D = Digits<V, F>;
-  // Lengths are in `unit`, a power of two near the largest element, so that squares neither
-  // overflow nor underflow. The mean is pivot + offset, which keeps the digits that neighbouring
-  // values differ in.
+  // The moments are scaled by `unit`, a power of two near the largest element, so that squares
+  // neither overflow nor underflow. The mean is pivot + offset, which keeps the digits that
+  // neighbouring values differ in.
   struct State {
     V unit;
     V pivot;
@@ -28,13 +28,13 @@ struct Welford {
   static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, F{}, V{}}; }
   static LF_FN V padding() { return V{}; }
 
-  // Two passes over a run, in registers. The second also finds what the first rounded away.
+  // Makes two passes over a run in registers. The second also corrects the rounding of the mean.
   template <int N>
   static LF_FN State fold(Run<V, I, N> run) {
     const V unit = unit_for(largest_binade(run));
     const V scale = reciprocal_of_unit(unit);
 
-    // Two chains of additions overlap.
+    // Two independent sums hide the latency of an addition.
     Array<V, 2> sums{};
     LF_UNROLL
     for (int k = 0; k < N; ++k) sums.at[k % 2] = multiply_add(run.value[k], scale, sums.at[k % 2]);
@@ -55,7 +55,7 @@ struct Welford {
             D::of(multiply_add(-excess, offset, squares.at[0] + squares.at[1])), count};
   }
 
-  // The mean moves from the heavier side, which the identity never is.
+  // The new mean is a step from the mean with the larger count, so the identity changes nothing.
   static LF_FN State combine(State a, State b) {
     const V unit = kWidened ? splat<V>(1) : larger_size(a.unit, b.unit);
     a = in_unit(a, unit);

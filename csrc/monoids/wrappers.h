@@ -5,7 +5,7 @@
 
 namespace lanefold {
 
-// It counts the elements that it keeps, which a mean and a variance divide by.
+// Skips masked elements, and counts the kept ones for a mean or a variance to divide by.
 template <class M>
 struct Masked {
   using Value = typename M::Value;
@@ -29,7 +29,7 @@ struct Masked {
   }
 };
 
-// The run comes with `kept` set, and with the masked elements still in it.
+// The caller sets `kept`, and this replaces the masked elements by padding.
 template <class M>
 struct RunFolder<Masked<M>> {
   template <int N>
@@ -56,7 +56,7 @@ LF_FN I unless_ignored(I kept, Pair<V> /*x*/, bool /*ignore_nan*/) {
   return kept;
 }
 
-// A state is of the elements since the last head, and says whether there was one.
+// The state folds the elements since the last head flag. `headed` says whether it has met a head.
 template <class M>
 struct Segmented {
   using Inner = M;

@@ -8,9 +8,9 @@ namespace {
 
 constexpr unsigned kArgumentsSlot = 30;  // see kernels/platform/metal.h
 
-// The shim passes bytes from torch 2.14. Before that, its 31 slots take one int64 each, which is
-// too few. So this calls what the newer shim wraps, MetalKernelFunction::setArg, on the same
-// handle.
+// The shim can pass bytes only from torch 2.14. Before that, its 31 slots take one int64 each,
+// which is too few, so this calls the method that the newer shim wraps,
+// MetalKernelFunction::setArg.
 std::function<int(Handle, unsigned, const void*, uint64_t)> find_set_bytes(
     const jit::Library& library, int torch_minor) {
   if (torch_minor >= 14) {
@@ -35,7 +35,7 @@ Runtime::Runtime(const std::string& torch_library, int torch_minor)
   }
 }
 
-// It belongs to the thread whose call failed.
+// torch keeps the error text for each thread, so the thread whose call failed must ask for it.
 std::string Runtime::last_error() const {
   return error_text_ != nullptr ? error_text_() : "torch has printed the cause";
 }

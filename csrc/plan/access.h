@@ -10,19 +10,19 @@ inline constexpr int kPackBytes = 16;
 inline constexpr int kSectorBytes = 32;
 inline constexpr int kCacheLineBytes = 128;
 
-// The elements in a whole pack.
+// How many of an operand's elements fill a pack of 16 bytes.
 int full_pack(const Problem& problem, Operand operand);
 
-// The elements in a whole pack of the widest input.
+// How many elements of the widest input fill a pack of 16 bytes.
 int full_input_pack(const Problem& problem);
 
-// The address in elements, modulo a whole pack.
+// How many elements the operand's address lies past a multiple of 16 bytes.
 i64 phase(const Problem& problem, Operand operand);
 
 // Whether `dim`, which is one of the problem's, is made of whole packs of adjacent elements.
 bool divides_into_packs(const Dim& dim, Operand operand, int pack);
 
-// Whether besides, each of those packs is aligned.
+// Whether `dim` divides into packs, and every one of those packs is aligned.
 bool has_aligned_packs(const Problem& problem, const Dim& dim, Operand operand, int pack);
 
 // Whether the operand is a contiguous outer x length x inner array.

@@ -13,7 +13,7 @@ constexpr i64 round_up(i64 n, i64 step) { return ceil_div(n, step) * step; }
 constexpr i64 ceil_pow2(i64 n) { return static_cast<i64>(std::bit_ceil(static_cast<u64>(n))); }
 constexpr i64 floor_pow2(i64 n) { return static_cast<i64>(std::bit_floor(static_cast<u64>(n))); }
 
-// The power of two that `wanted` rounds up to, within these bounds. The lower one prevails.
+// Rounds `wanted` up to a power of two, and clamps it. If the bounds cross, `least` wins.
 constexpr int clamp_pow2(i64 wanted, i64 least, i64 most) {
   return static_cast<int>(std::clamp(ceil_pow2(wanted), least, std::max(least, most)));
 }

@@ -18,7 +18,7 @@ int row_team(const KernelSpec& spec, const Problem& problem, const Grouping& gro
   const int packs_in_16_bytes = full_input_pack(problem) / pack;
   const i64 packs = problem.length() / pack;
   const i64 most_items = most_row_items(spec, problem, grouping);
-  // A team's first load covers a sector, if the row does.
+  // A team's first load covers a whole 32-byte sector, unless the row is shorter.
   const int least = clamp_pow2(packs, 1, kSectorBytes / kPackBytes * packs_in_16_bytes);
   const int team = clamp_pow2(ceil_div(packs, most_items), std::min(least, spec.team), spec.team);
   const MonoidInfo monoid = spec.monoid();
@@ -33,8 +33,8 @@ int team_of(const KernelSpec& spec, const Problem& problem, const Grouping& grou
   return clamp_pow2(ceil_div(problem.length(), spec.items), 1, spec.team);
 }
 
-// A dense image takes the shortest odd run that needs no more tiles than the longest. A reduction
-// of several tiles keeps the longest, which is whole batches.
+// A dense image takes the shortest odd run that needs no more tiles than the longest run does. A
+// reduction of several tiles keeps the longest run, which divides into whole batches.
 int items_of(const KernelSpec& spec, i64 length, i64 team) {
   const i64 tiles = ceil_div(length, team * spec.items);
   const bool adapts = is_staged(spec) && spec.image == kDense;
@@ -47,7 +47,7 @@ i64 lines_taken(const KernelSpec& spec, i64 room, i64 inner) {
   return is_staged(spec) && inner <= room ? room / inner * inner : room;
 }
 
-// Short lines go several to a thread, as long as there are blocks enough.
+// A thread takes several short lines, as long as enough blocks remain to fill the device.
 i64 room_in_rounds(const KernelSpec& spec, const Problem& problem, const Device& device) {
   const i64 most = spec.image != kDense
                        ? line_room(spec)
@@ -63,8 +63,8 @@ i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& 
   const i64 trips = ceil_div(problem.length(), cut.trip_length);
   if (trips <= grouping.unsplit_trips) return trips * cut.trip_length;
   const i64 groups_alone = ceil_div(problem.inner(), cut.group_lines);
-  // The columns of a block each end with a `combine`. If that is as costly as a variance's, fewer
-  // blocks should take more.
+  // Each block ends with a `combine` for each column. If that is as costly as a variance's, fewer
+  // blocks should each take a longer part.
   const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > 12;
   const i64 most_parts = std::max<i64>(grouping.split_blocks / (costly ? 4 : 1) / groups_alone, 1);
   return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * cut.trip_length;
@@ -88,8 +88,7 @@ int loads_of_each(const Problem& problem, int loads) {
 int most_row_items(const KernelSpec& spec, const Problem& problem, const Grouping& grouping) {
   const int pack = spec.pack[kInput];
   const int elements = loads_of_each(problem, grouping.row_loads) * full_input_pack(problem);
-  // Rows of bytes need a longer run to keep memory busy. Aligned packs of integers leave registers
-  // for it.
+  // Rows of bytes need a longer run to keep memory busy, and aligned integers have the registers.
   const bool light = problem.folds_integers() && !spec.masked && spec.access[kInput] == kAlong;
   return std::min(elements, std::max(grouping.longest_run, light ? 4 * pack : 0)) / pack;
 }

@@ -6,10 +6,10 @@
 
 namespace lanefold::plan {
 
-// All but the lines follow from the length, the inner size and the dtypes, as they decide the bits.
+// Only the groups of lines may depend on the batch size, as the other members decide the bits.
 struct Cut {
   int team;         // threads that share a line
-  int items;        // of a thread's run
+  int items;        // length of a thread's run; see `KernelSpec::items`
   i64 trip_length;  // positions that a block takes in one trip through its loop
   i64 part_length;  // positions of one part of the axis
   i64 parts;
@@ -24,7 +24,7 @@ Cut cut_of(const KernelSpec& spec, const Problem& problem, const Device& device)
 i64 line_room(const KernelSpec& spec);
 i64 position_room(const KernelSpec& spec);
 
-// The packs of each input that a thread of a reduction may hold, of `loads` for all of them.
+// How many packs of each input a reduction's thread may hold, if it holds `loads` in all.
 int loads_of_each(const Problem& problem, int loads);
 // The most packs in a run of `ReduceRows`, once the accesses are chosen.
 int most_row_items(const KernelSpec& spec, const Problem& problem, const Grouping& grouping);

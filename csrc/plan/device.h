@@ -5,7 +5,7 @@
 
 namespace lanefold::plan {
 
-// For alignment, and the stages that a kernel does not use.
+// Shared memory that is set aside for alignment, and for the stubs of unused stages.
 inline constexpr int kSlackBytes = 1 << 10;
 
 // These decide how elements are grouped, and so the bits. They are fixed for an architecture.
@@ -16,7 +16,7 @@ struct Grouping {
   // The packs that a thread of a reduction loads before it folds them.
   int row_loads = 8;
   int column_loads = 8;
-  // The most elements in those packs of columns.
+  // The most elements that a thread's `column_loads` packs may hold.
   int column_elements = 128;
   // Beyond this many elements in a run, a thread's registers are better spent on occupancy.
   int longest_run = 32;
@@ -26,12 +26,12 @@ struct Grouping {
   int column_bytes = 128;
   // The most children of a node in the tree above a scan's tiles: a power of two, up to a warp.
   int fanout = 32;
-  // A lane fetches two siblings at most, but a node may always have this many.
+  // The fanout shrinks until a lane fetches at most two siblings, but never below this number.
   int least_fanout = 8;
-  // A line of up to this many tiles takes that fanout whatever its team, for less scratch to poll.
+  // A line of up to this many tiles takes `least_fanout`, which leaves less scratch to poll.
   int few_tiles = 8;
-  // A reduction of more trips through its loop than this is split, into parts of `part_trips`. Past
-  // `split_blocks` blocks for one batch entry, parts grow.
+  // A reduction of more than `unsplit_trips` trips through its loop is split into parts of
+  // `part_trips`. Parts grow if one batch entry would take more than `split_blocks` blocks.
   int unsplit_trips = 8;
   int part_trips = 2;
   int split_blocks = 2112;
@@ -39,8 +39,7 @@ struct Grouping {
 
 struct Device {
   int multiprocessors = 1;
-  // What one multiprocessor holds, and the shared memory that each block there takes besides its
-  // own.
+  // A multiprocessor's limits, and the shared memory that the driver reserves for each block.
   int multiprocessor_threads = 2048;
   int multiprocessor_shared_bytes = 228 << 10;
   int reserved_shared_bytes = 1 << 10;
@@ -49,12 +48,12 @@ struct Device {
   // A scan streams if that gives each multiprocessor this many blocks. A streaming block waits
   // for each of its loads, so it takes several to keep memory busy, and more to even out the end.
   int stream_blocks = 6;
-  // A block waits for its whole tile, so the compiler must leave registers for this many threads,
-  // where a multiprocessor holds them.
+  // A block waits for its whole tile, so the lightest kernels leave registers for this many threads
+  // on a multiprocessor. Other kernels take a share of it; see `Occupancy` in tiles.cpp.
   int resident_threads = 1536;
   // The most shared memory that a kernel may declare.
   int shared_bytes = 48 << 10;
-  // Up to this many elements, a call is bound by its launch.
+  // Up to this many elements, the launch takes longer than the work.
   int small_elements = 1 << 16;
   // A stream keeps this much scratch from call to call, and clears it after this many launches.
   int kept_scratch_bytes = 1 << 20;

@@ -40,7 +40,7 @@ class Planner {
     spec_.ignores_nan = problem.ignores_nan;
     spec_.masked = problem.is_masked();
     spec_.segmented = problem.is_segmented();
-    // Each call that shares an opaque state may have another length, and so may their sum.
+    // Opaque states are merged across calls of any total length, so counts in them need 64 bits.
     spec_.wide_index |=
         problem.opaque != 0 && (spec_.masked || spec_.segmented || (monoid.laws & kScaled));
     for (const Operand operand : problem.operands()) {
@@ -93,7 +93,7 @@ class Planner {
       return {spec_};
     }
 
-    // The input plays no part in the second launch, so calls that differ in it share a kernel.
+    // The second launch reads no input, so calls that differ only in their inputs share its kernel.
     spec_.kernel = Kernel::kReduceParts;
     for (const Operand operand : problem_.operands()) {
       if (!problem_.follows_axis(operand)) continue;
@@ -126,16 +126,16 @@ class Planner {
     return problem_.columns ? problem_.kept.back() : problem_.axis.back();
   }
 
-  // Whether each block of a scan should take whole lines. One small family of tiles is not worth
-  // two passes, nor the two kernels that they would take.
+  // Whether each block of a scan should take whole lines. A line of only a few tiles is not worth
+  // two passes, nor the two kernels that they would need compiled.
   bool streams() const {
     const bool one_small_family = spec_.levels == 1 && spec_.fanout <= grouping_.least_fanout;
     return spec_.levels == 0 || (one_small_family && !device_.forward_progress) ||
            cut_of(spec_, problem_, device_).groups >= device_.blocks_to_fill();
   }
 
-  // Whether a split reduction should be one launch. A larger one hides its second launch, and its
-  // blocks are spared the wait for a counter.
+  // Whether the last block of a split reduction should fold the parts. In a large reduction a
+  // second launch costs little, and spares every block the wait for an atomic counter.
   bool closes_itself(const Cut& cut) const {
     const i64 loads = ceil_div(cut.group_lines * cut.parts_team, spec_.threads) *
                       ceil_div(cut.parts, cut.parts_team);
@@ -154,14 +154,14 @@ class Planner {
     const bool ragged = size % full_input_pack(problem_) != 0;
     const i64 bytes = size * size_of(problem_.dtype[problem_.lead]);
     const bool straddles = bytes < kCacheLineBytes && bytes % kSectorBytes != 0;
-    // Whether a broadcast input is dense depends on the batch, which must have no say.
+    // Whether a broadcast input is dense depends on the batch size, which must not change the bits.
     const bool dense = problem_.inputs == 1
                            ? is_dense(problem_, kInput)
                            : problem_.axis.rank() == 1 && fastest().stride[problem_.lead] == 1;
     return dense && inner_ <= kNarrowInner && (ragged || straddles);
   }
 
-  // The width of a pack is part of the grouping, so a bad address must not change it.
+  // The width of a pack decides the grouping, so a misaligned address must not change it.
   int choose_input_pack(Access aligned, int pack) {
     while (pack > 1 && !divides_into_packs(fastest(), problem_.lead, pack)) pack /= 2;
     for (const Operand operand : problem_.operands()) {
@@ -185,7 +185,7 @@ class Planner {
     const int pack = choose_input_pack(kAlong, plain ? 1 : full_input_pack(problem_));
     spec_.items = most_row_items(spec_, problem_, grouping_);
     if (plain) return;
-    // Short rows take a quarter of the longest run or, in whole packs, a half.
+    // Short rows take a quarter of the longest run, or also a half if their packs are 16 bytes.
     const i64 needed = ceil_div(length_ / pack, cut_of(spec_, problem_, device_).team);
     const int shortest = std::max(spec_.items / 4, 1);
     if (needed <= shortest || pack == full_input_pack(problem_))

@@ -47,17 +47,17 @@ struct KernelSpec {
   Image image = kDense;
   int staged_lines = 1;
   bool transposes = false;
-  bool first_in_place = false;   // in the input's stage
-  bool second_in_place = false;  // in the gain's
+  bool first_in_place = false;   // whether the first result overwrites the input's stage
+  bool second_in_place = false;  // whether the second result overwrites the gain's stage
 
   int threads = 0;
   int resident = 2;       // blocks that the compiler must leave registers for on a multiprocessor
   int team = 1;           // threads that share a line
-  bool any_team = false;  // whether a launch may give it fewer
-  int items = 1;   // of a run: elements in a tile, which a dense image may leave unused, else packs
-  int batch = 1;   // of those elements, how many are in registers at once
-  int rounds = 1;  // lines that a team of one has room for, if the image is not dense
-  int levels = 0;  // of the tree above a scan's tiles
+  bool any_team = false;  // whether a launch may choose a smaller team
+  int items = 1;          // a run's room: elements if the kernel stages tiles, and otherwise packs
+  int batch = 1;          // how many of a run's elements are in registers at once
+  int rounds = 1;         // lines that a team of one has room for, if the image is not dense
+  int levels = 0;         // height of the tree above a scan's tiles
   int fanout = 2;
 
   MonoidInfo monoid() const {

@@ -9,7 +9,7 @@ namespace lanefold::plan {
 inline constexpr size_t kParameterWords = 4096 / sizeof(i64);
 
 struct Launch {
-  int kernel;  // which of the call's
+  int kernel;  // an index into the call's `KernelSpecs`
   i64 blocks;
   std::vector<i64> arguments;  // see `Arguments`
 };
@@ -17,10 +17,10 @@ struct Launch {
 struct Plan {
   std::vector<Launch> launches;
   i64 scratch_bytes = 0;
-  // So many of those must begin as zeros, or as a launch of the same job and another epoch left
-  // them.
+  // This many bytes at the start of scratch must be zero, or be as an earlier launch of the same
+  // job left them under another epoch.
   i64 clean_bytes = 0;
-  // So many of those are counters that the launch uses.
+  // This many bytes at the start of scratch are the launch's counters.
   i64 counter_bytes = 0;
   // Whether the scratch passes from one launch to the next.
   bool scratch_spans_launches = false;

@@ -11,7 +11,7 @@ namespace lanefold::plan {
 namespace {
 
 constexpr i64 kProbeSegments = 9;
-// A verdict serves every call of its kernels, so the call's own order of a norm has no say in it.
+// One verdict serves every call of the same kernels, so a probe's norm has a fixed order.
 constexpr double kProbeOrder = 3;
 
 // Cuts the dims down to about `count` elements. The innermost keeps its size modulo `step`, and the
@@ -53,7 +53,7 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem, const Devic
                    bool fills) {
   const KernelSpec& main = main_kernel(specs);
   const bool scan = main.kernel == Kernel::kScan;
-  // Enough for a second group of lines, for several parts, and for a node above the tiles.
+  // The probe is large enough for two groups of lines, several parts and a node above the tiles.
   const i64 tiles = std::max(main.levels > 1 ? main.fanout + 1 : 0, 5);
   const i64 trips = scan ? tiles : device.grouping.unsplit_trips + 1;
   const bool packs_across = problem.columns || std::ranges::count(main.access, kAcross) > 0;
@@ -73,7 +73,7 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem, const Devic
                     : problem.counts || problem.parameter == 1
                         ? 1
                         : static_cast<double>(probe.length());
-  // The host lays out its opaque states in another way, so a probe is given none to read.
+  // The CPU lays out opaque states differently, so a probe is given no opaque states to read.
   probe.segments = problem.has(kOffsets) ? kProbeSegments : 0;
 
   const std::span<Dim> kept(probe.kept.begin(), probe.kept.end());

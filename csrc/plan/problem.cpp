@@ -101,16 +101,16 @@ void Problem::simplify() {
   const auto lines_adjoin = [&](Operand operand) {
     return nearest(kept, operand) < nearest(axis, operand);
   };
-  // A scan's output is as large as its input, and columns suit both if either is laid out so. The
-  // layout decides the grouping, so for a contiguous batch it must be that of a lone row.
+  // A scan's output is as large as its input, so it takes columns if either is laid out so. But the
+  // layout decides the grouping, so a contiguous batch must take rows, as a lone row does.
   const bool output_leads = is_scan() && lines_adjoin(kFirst) && !is_contiguous_rows(*this);
   columns = output_leads || lines_adjoin(lead);
-  // Rows that are broadcast are read again in any order, so they may as well be written in order.
+  // Broadcast rows are read repeatedly in any order, so the output's layout orders the lines.
   const auto repeats = [&](const Dim& dim) { return dim.stride[lead] == 0; };
   const bool by_output = output_leads || (!columns && std::ranges::any_of(kept, repeats));
   sort_by_memory(kept, !by_output ? lead : has(kFirst) ? kFirst : kSecond);
 
-  // Positions count in the order of the dims as given.
+  // A fold that depends on order or returns positions must keep the folded dims as given.
   if (axis.rank() > 1 && !is_ordered() && !(monoid().laws & kIndexed)) sort_by_memory(axis, lead);
   merge(kept, operands().size());
   merge(axis, operands().size());

@@ -36,7 +36,7 @@ constexpr bool is_result(Operand operand) {
 
 struct Program;
 
-// Those that a kernel has a place for.
+// The operands that a kernel has parameters for. Only a user's program has all of them.
 constexpr std::span<const Operand> operands_of(const Program* program) {
   return std::span(kAllOperands).first(program == nullptr ? kMoreResults : kOperands);
 }
@@ -47,7 +47,7 @@ struct MonoidInfo {
   int scalar_bytes;
   int value_bytes;
   int index_bytes;
-  int state_bytes;  // or more than it takes
+  int state_bytes;  // an upper bound
 
   // Whether a `combine` takes far more than a few instructions.
   bool is_heavy() const { return state_bytes > 8; }
@@ -84,7 +84,7 @@ class Dims {
 
   // The product of the sizes.
   i64 count() const;
-  // Where the element with this row-major index lies in an operand, or in each of some.
+  // The offset of the element with this row-major index in one operand, or in every operand.
   i64 offset(i64 index, Operand operand) const;
   void add_offsets(i64 index, std::span<i64> offsets) const;
 
@@ -95,7 +95,7 @@ class Dims {
 
 // A line is the elements that fold together: one index of `kept`, and every position of `axis`.
 struct Problem {
-  // As an aggregate, this would be zeroed whole, with all the room for dims.
+  // Without a constructor, initialising a Problem would zero all the unused room for dims.
   Problem(Fold fold, Dtype element) : fold(fold), element(element) {}
 
   Fold fold;
@@ -106,10 +106,11 @@ struct Problem {
   double parameter = 1;              // see `Finish`
   bool variant = false;
   bool counts = false;
-  bool reverse = false;  // strides are as in memory all the same
+  bool reverse = false;  // strides are not negated for it
   bool exclusive = false;
   bool ignores_nan = false;
-  // With offsets. Seeds, states and a reduction's results then have a dim of segments.
+  // The number of segments that offsets give. Seeds, states and a reduction's results then have one
+  // element for each segment, `segment_stride` apart.
   i64 segments = 0;
   PerOperand<i64> segment_stride{};
 
@@ -117,7 +118,7 @@ struct Problem {
   const Program* program = nullptr;
   std::span<const i64> numbers{};
   int inputs = 1;
-  int results = 2;        // some of which may be absent
+  int results = 2;        // an upper bound, as a result may be absent
   Operand lead = kInput;  // the input whose layout is followed
 
   Dims kept{};
@@ -133,8 +134,8 @@ struct Problem {
   //   kSeed    has `segments` states for each line, which come before a scan's elements.
   u32 opaque = 0;
   int state_words = 0;
-  // Whether the monoid is wrapped as it is for `kFlags`, even if those are absent. Calls that share
-  // opaque states must agree in this.
+  // Whether the monoid is `Masked` or `Segmented` even if `kFlags` is absent. Calls that share
+  // opaque states must wrap their monoids alike.
   bool wrapped = false;
 
   // Adds the tensors' next dim, which must not be empty.
@@ -148,13 +149,13 @@ struct Problem {
   bool has(Operand operand) const { return data[operand] != nullptr; }
   bool is_number(Operand operand) const { return has(operand) && tensor[operand] == nullptr; }
   bool is_scan() const { return job_of(fold) == Job::kScan; }
-  // Whether an operand is cast to `element`. Of a program's inputs, it is the result that is.
+  // Whether an operand is cast to `element`. A program casts the result of its map instead.
   bool casts(Operand operand) const { return operand == kInput && program == nullptr; }
-  // Whether it takes the loops of a scan, as a reduction does that must keep its order.
+  // Whether the problem needs a scan's loops: it is a scan, or a reduction that does not commute.
   bool is_ordered() const;
   bool is_opaque(Operand operand) const { return (opaque >> operand & 1) != 0; }
   bool merges() const { return is_opaque(kInput); }
-  // Whether an operand has several words for each line: an opaque state, or the fields of a user's.
+  // Whether an operand has several words for each line: an opaque state, or a user's fields.
   bool is_packed(Operand operand) const {
     return is_opaque(operand) || (is_own(fold) && (operand == kSeed || operand == kState));
   }
@@ -168,7 +169,7 @@ struct Problem {
   bool folds_integers() const { return program == nullptr && !is_floating(element); }
   bool is_masked() const { return !is_scan() && (has(kFlags) || wrapped || ignores_nan || counts); }
   bool is_segmented() const { return has(kOffsets) || (is_scan() && (has(kFlags) || wrapped)); }
-  // These two are for offsets in host memory. The second finds the first that is no less.
+  // These two need offsets in host memory. The second finds the first offset >= `position`.
   i64 offset(i64 segment) const {
     return dtype[kOffsets] == Dtype::kInt ? reinterpret_cast<const i32*>(data[kOffsets])[segment]
                                           : reinterpret_cast<const i64*>(data[kOffsets])[segment];

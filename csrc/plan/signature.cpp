@@ -8,7 +8,7 @@
 namespace lanefold::plan {
 
 void write_signature(const Problem& problem, std::string& signature) {
-  // No operand takes more than its tag, a number and its strides, and the rest fits one Dim.
+  // An operand writes at most a tag, a number and its strides. The other fields fit in one Dim.
   const size_t rank = problem.kept.rank() + problem.axis.rank();
   signature.resize((problem.operands().size() + 1) * (rank + 4) * sizeof(i64) + sizeof(Dim) +
                    problem.numbers.size_bytes());

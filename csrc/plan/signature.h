@@ -7,8 +7,7 @@
 
 namespace lanefold::plan {
 
-// Replaces the contents of `signature`, and reuses its memory. Of an address, only the alignment
-// counts.
+// Overwrites `signature`, reusing its memory. It records each address's alignment only.
 void write_signature(const Problem& problem, std::string& signature);
 
 }  // namespace lanefold::plan

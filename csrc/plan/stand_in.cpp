@@ -47,8 +47,8 @@ std::string map_body(const Program& program) {
   return out.str();
 }
 
-// Each field is a sum. If the program does not commute, neither does this: a sum then starts afresh
-// at each rare element.
+// Each field is a sum. If the program does not commute, the stand-in must not either, so its sums
+// restart at each rare element.
 std::string combine_body(const Program& program) {
   const size_t flag = program.fields.size() - 1;
   const auto field = [&](size_t k) {

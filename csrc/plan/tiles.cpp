@@ -11,16 +11,17 @@
 namespace lanefold::plan {
 namespace {
 
-// Run lengths: the room of a dense image, and in units of a pack for the others. Each length that
-// a problem can take is a kernel to compile.
+// The lengths that a run may have: in elements for a dense image, and in `unit_` for the others.
+// There are few, as each length is another kernel to compile.
 constexpr std::array kOddRuns{2, 3, 5, 7, 9, 13, 17, 25, 33, 45, 63};
 constexpr std::array kEvenRuns{1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64};
-// A run's heads, and the one after it, are the bits of a word.
+// A run's head flags, and the flag that follows the run, must fit a 64-bit word.
 constexpr int kLongestRun = 64;
-// A reduction pays for a `combine` with each batch. A scan holds several values for each element.
+// The most elements that a thread holds in registers. A reduction pays a `combine` for each batch,
+// so its batches are long. A scan's are short, as it holds several values for each element.
 constexpr int kScanBatch = 12;
 constexpr int kReduceBatch = 33;
-// Where a run may end anywhere, the batches of a scan, and of a reduction of short lines.
+// A dense image's runs may end anywhere, so its scans and short reductions take smaller batches.
 constexpr int kRaggedScanBatch = 8;
 constexpr std::array kRaggedReduceBatches{3, 7, 13};
 
@@ -67,13 +68,13 @@ class Tiler {
     return result == kFirst ? kInput : input_operand(result - kMoreResults + 2);
   }
 
-  // What an operand's element takes of shared memory.
+  // The bytes of shared memory that one element of an operand takes.
   int slot_bytes(Operand operand) const {
     if (!is_staged(operand) || is_in_place(operand)) return 0;
     return operand == kSecond && (monoid_.laws & kIndexed) ? monoid_.index_bytes : size(operand);
   }
 
-  // Rows may yet prove too ragged to be padded.
+  // `choose_run` makes padded rows dense if their length does not divide into packs.
   void choose_image() {
     const bool narrow = inner_ <= most_lines_ && inner_ % kWarp != 0;
     spec_.image = !problem_.columns ? kPaddedRows : narrow ? kDense : kWideColumns;
@@ -84,7 +85,7 @@ class Tiler {
     largest_team_ = static_cast<int>(spec_.threads / least_lines);
   }
 
-  // This looks at strides and dtypes alone, as it decides how much room there is for a run.
+  // The staging decides the room for a run and so the bits, so it must not depend on addresses.
   void choose_staging(Operand operand) {
     if (!problem_.has(operand) || !problem_.follows_axis(operand)) return;
     const i64 along = problem_.axis.back().stride[operand];
@@ -114,7 +115,7 @@ class Tiler {
 
   void choose_run() {
     int slot = 0;
-    int padding = 0;  // at most, for a run of one pack of the input
+    int padding = 0;  // the most bytes of padding in a run of one input pack
     for (const Operand operand : problem_.operands()) {
       slot += slot_bytes(operand);
       if (slot_bytes(operand) > size(problem_.lead)) padding += kPackBytes;
@@ -137,8 +138,8 @@ class Tiler {
     set_run(room);
     if (length_ > position_room(spec_)) return;
 
-    // Lines of one tile. Padded rows take the shortest run that needs no larger team, and short
-    // columns go down in steps of four. A dense image adapts at launch.
+    // From here on, a line fits one tile. Padded rows take the shortest run that needs no larger
+    // team, short columns divide their run by four, and a dense image adapts at launch.
     if (spec_.image == kPaddedRows) {
       const i64 team = spec_.team;
       while (run != runs.begin() && team * *(run - 1) * unit_ >= length_) --run;
@@ -146,15 +147,14 @@ class Tiler {
     }
     while (spec_.image == kWideColumns && spec_.items / 4 >= length_) set_run(spec_.items / 4);
 
-    // Narrow columns may have room for a longer run with this team than with the one that it
-    // implies.
+    // Narrow columns may fit a longer run if they keep this team, although a smaller one would do.
     if (spec_.image == kDense && problem_.columns) {
       const int team = spec_.team;
       while (run + 1 != runs.end() && *(run + 1) <= longest && fits(*(run + 1), team)) ++run;
       set_run(*run, team);
     }
 
-    // Rows share a kernel whatever their teams, unless a thread has room for several.
+    // Rows of any team size share one kernel, unless a thread has room for several rows.
     if (!problem_.columns && 2 * spec_.items > room) {
       spec_.any_team = true;
       spec_.team = largest_team_;
@@ -183,7 +183,7 @@ class Tiler {
     if (spec_.levels == 0) spec_.fanout = 2;
   }
 
-  // A thread that has a line to itself gets room for more. See `Cut` for how many it takes.
+  // A thread that has a line to itself gets room for more lines. `Cut` says how many it takes.
   void choose_rounds() {
     if (spec_.image == kDense || spec_.team > 1 || length_ > spec_.items) return;
     while (2 * spec_.rounds * spec_.items <= kLongestRun && 2 * shared_bytes() <= budget_) {
@@ -191,17 +191,16 @@ class Tiler {
     }
   }
 
-  // So far a batch divides the run. That suits a run that is sure to fill its room.
+  // `set_run` chose a batch that divides the run, but a dense image may not fill its run.
   void choose_batch() {
     if (spec_.image != kDense) return;
     if (spec_.kernel == Kernel::kScan) {
       spec_.batch = std::clamp(2 * kRaggedScanBatch / (problem_.inputs + 1), 2, spec_.items);
     } else if (spec_.any_team || spec_.team < largest_team_) {
-      // The largest team of narrow columns keeps its batch, and so shares the kernel of longer
-      // lines.
+      // Narrow columns with the largest team keep their batch, to share the kernel of longer lines.
       auto batch = kRaggedReduceBatches.begin();
       while (*batch < length_ && batch + 1 != kRaggedReduceBatches.end()) ++batch;
-      // Columns have a kernel for each team as well, so they do without the middle one.
+      // Columns already have a kernel for each team, so they skip the middle batch size.
       if (problem_.columns && length_ > kRaggedReduceBatches.front())
         batch = kRaggedReduceBatches.end() - 1;
       spec_.batch = std::min({*batch, spec_.items, 2 * kReduceBatch / (problem_.inputs + 1)});
@@ -231,7 +230,7 @@ class Tiler {
     spec_.resident = static_cast<int>(std::max<i64>(std::min(threads / spec_.threads, room), 1));
   }
 
-  // Teams come in powers of two, so interleaved lines may leave some idle. Those need no stage.
+  // The number of teams is a power of two, so some may have no line. Idle teams need no stage.
   int staged_lines() const {
     const i64 room = line_room(spec_);
     const bool one_slab = spec_.image == kDense && room < 2 * inner_;
@@ -256,7 +255,7 @@ class Tiler {
     return bytes;
   }
 
-  // The address has a say only here.
+  // This is the only choice that may depend on an operand's address.
   void choose_packs(Operand operand) {
     Access& access = spec_.access[operand];
     int pack = full_pack(problem_, operand);
@@ -271,7 +270,7 @@ class Tiler {
       halve_until_aligned(problem_.kept.back());
     } else if (spec_.image == kDense && operand != kWeight && is_dense(problem_, operand)) {
       access = kFlat;
-      // A result that lies in an input's stage has that one's alignment there.
+      // A result that overwrites an input's stage can move in packs only if both are aligned alike.
       const auto aligned = [&](Operand input) {
         return is_dense(problem_, input) && phase(problem_, input) == phase(problem_, operand);
       };
@@ -289,9 +288,9 @@ class Tiler {
   i64 length_;
   i64 inner_;
   i64 budget_;
-  int most_lines_;  // that are interleaved and taken whole
+  int most_lines_;  // the most interleaved lines that a tile takes whole
   int largest_team_ = 1;
-  int unit_ = 1;  // of a run's length
+  int unit_ = 1;  // a run's length is a multiple of this
 };
 
 }  // namespace

@@ -5,10 +5,10 @@
 
 namespace lanefold::plan {
 
-// A tile takes this many interleaved lines whole, so that it is one stretch of memory.
+// A tile takes up to this many interleaved lines whole, so that it is contiguous in memory.
 inline constexpr int kNarrowInner = 64;
 
-// Completes a spec for `Scan` or `ReduceTiles`, but for its schedule.
+// Fills in everything but the schedule of a spec for `Scan` or `ReduceTiles`.
 void shape_tile(KernelSpec& spec, const Problem& problem, const Device& device);
 
 }  // namespace lanefold::plan

@@ -24,7 +24,7 @@ namespace lanefold::plan {
 
 #define LF_ENUMERATOR(name, ...) k##name,
 enum class Dtype : u8 { LF_DTYPES(LF_ENUMERATOR) };
-// The last two are a user's, and have no monoid until a program gives one.
+// The last two folds take their monoid from a user's program.
 enum class Fold : u8 { LF_FOLDS(LF_ENUMERATOR) kOwnScan, kOwnReduce };
 #undef LF_ENUMERATOR
 
@@ -59,7 +59,7 @@ constexpr bool is_floating(Dtype dtype) {
   return with_type(dtype, []<class T>() { return Number<Held<T>>::kFloating; });
 }
 
-// The least and the greatest of an integer dtype.
+// The least and the greatest value of an integer dtype.
 inline Pair<i64> range_of(Dtype dtype) {
   return with_type(dtype, []<class T>() {
     using Ends = Range<i64, Either<(sizeof(T) > 8), i64, T>, false>;
@@ -67,7 +67,7 @@ inline Pair<i64> range_of(Dtype dtype) {
   });
 }
 
-// The type of a pair's parts. Any other type is its own.
+// The real dtype of a complex one. Any other dtype is returned as it is.
 constexpr Dtype part_of(Dtype dtype) {
   return with_type(dtype, []<class T>() { return kDtypeOf<Part<T>>; });
 }
@@ -86,7 +86,7 @@ constexpr bool accepts(Takes takes, Dtype dtype) {
   return takes == Takes::kAny || takes == Takes::kReal || is_floating(dtype);
 }
 
-// As generated source names them.
+// The names that generated source uses for a fold and for a dtype.
 constexpr const char* name_of(Fold fold) {
 #define LF_NAME(name, ...) #name,
   constexpr const char* kNames[] = {LF_FOLDS(LF_NAME) "OwnScan", "OwnReduce"};

@@ -1,4 +1,4 @@
-// The few steps for which the vector extensions have no word, or compile poorly.
+// The few operations that the compiler's vector extensions lack, or compile poorly.
 #pragma once
 
 #include <cstring>
@@ -129,7 +129,7 @@ LF_FN void copy_few(void* to, const void* from, int bytes) {
   }
 }
 
-// The first `count` lanes, fewer than all, and zeros. No other memory is touched.
+// Loads the first `count` lanes, fewer than all, and zeros the rest. It reads no other memory.
 template <class V>
 LF_FN V load_lanes(const void* from, int count) {
   const int bytes = count * static_cast<int>(sizeof(V{}[0]));
@@ -166,7 +166,7 @@ LF_FN void store_lanes(void* to, V x, int count) {
 #endif
 }
 
-// `convert`, to a whole register of wider lanes.
+// As `convert`, where the result has wider lanes and fills a register.
 template <class To, class From>
 LF_FN To widen(From x) {
 #ifdef __AVX2__
@@ -212,7 +212,7 @@ LF_FN Halves to_half(Floats x) {
 #elif defined(__aarch64__)
   return bit_cast<Halves>(vcvt_f16_f32(x));
 #else
-  // Adding 2^13 times the value's binade rounds it to 11 bits and leaves them in the low lanes.
+  // Adding 2^13 times the value's binade rounds it to 11 bits, and leaves those in the low bits.
   const Vector<u32> bits = bit_cast<Vector<u32>>(x);
   const Floats size = smaller(bit_cast<Floats>(bits & 0x7fffffff), splat<Floats>(0x1p16F));
   const Floats step = larger(binade(size), splat<Floats>(0x1p-14F)) * 0x1p13F;

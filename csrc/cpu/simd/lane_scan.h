@@ -21,7 +21,8 @@ struct LaneScan {
   static constexpr bool kWeighs = requires(V x) { M::weighable(x, x); };
   static constexpr bool kTiered = requires(V x) { M::is_lower(x); };
 
-  // For the right half of each 2 x kHalf positions, the left half's last; else the second operand.
+  // A shuffle in groups of 2 x kHalf positions. The right half of a group gets the last position of
+  // its left half, and the left half gets the second operand.
   template <int kHalf>
   struct LeftTotal {
     constexpr int operator()(int lane) const {
@@ -41,7 +42,7 @@ struct LaneScan {
     }
   };
 
-  // The lines' states at one position, in every position.
+  // Broadcasts the lines' states at one position to every position.
   template <int kPosition>
   LF_FN static State repeat(State s) {
     return shuffle_states<M, Repeat<kPosition>>(s, s);
@@ -50,7 +51,7 @@ struct LaneScan {
     return permute_fields(s, lane_numbers<I>() % kInner + position * kInner);
   }
 
-  // Each position's state moved to the next, and `first` in the first.
+  // Shifts each state to the next position, and puts `first` in the first position.
   LF_FN static State delayed(State s, State first) { return shuffle_states<M, Delay>(s, first); }
 
   template <int kHalf = 1>
@@ -62,7 +63,7 @@ struct LaneScan {
     }
   }
 
-  // For a state that nothing will be put in front of.
+  // Applies `M::settled`, if there is one, to a state that no carry will be combined into.
   LF_FN static State settled(State s) {
     if constexpr (requires { M::settled(s); }) {
       return M::settled(s);
@@ -87,7 +88,7 @@ struct LaneScan {
     return all_lanes(M::is_lower(x) && running.upper == 0);
   }
 
-  // Continues lines that have a lane each.
+  // Appends one item to each lane, where every lane is a different line.
   LF_FN static State append(State running, Step item) {
     if constexpr (kTiered) {
       if (stays_in_lower_tier(running, item.x)) [[likely]]
@@ -96,10 +97,10 @@ struct LaneScan {
     return settled(Stepper<M>::append(running, item));
   }
 
-  // Continues `running`, which every position holds, over one vector.
+  // Returns the inclusive scan of one vector from `running`, and broadcasts its total to `running`.
   LF_FN static State advance(State& running, Step item) {
     if constexpr ((M::kLaws & kSegmented) != 0) {
-      // Shortcuts are worth a branch that segments make hard to predict.
+      // Segments make this branch hard to predict, so only a monoid with a shortcut takes it.
       using Plain = LaneScan<typename M::Inner, kInner>;
       if constexpr (Plain::kAbsorbs || Plain::kWeighs || Plain::kTiered) {
         if (all_lanes(item.head == 0)) return {Plain::advance(running.inner, item), running.headed};

@@ -6,14 +6,14 @@
 
 namespace lanefold::cpu::LF_ISA {
 
-// In place of a count of lanes: all of them.
+// A count of lanes that is known at compile time to be the whole vector.
 struct Whole {};
 
 LF_FN Whole twice(Whole all) { return all; }
 LF_FN int twice(int count) { return 2 * count; }
 
-// Calls `visit(offset, count)` for each vector of `width` elements. Only the last has a number
-// for its count.
+// Calls `visit(offset, count)` for each vector in `width` elements. `count` is `Whole`, or an int
+// for a partial vector at the end.
 template <int kStep, class Visitor>
 void for_each_vector(i64 width, Visitor visit) {
   i64 offset = 0;
@@ -30,7 +30,7 @@ LF_FN T* row_of(const Plane& plane, i64 layer, i64 row) {
 inline constexpr int kCacheLine = 64;
 inline constexpr int kPrefetchBytes = 2048;
 
-// Asks for what lies `ahead` bytes past the next kBytes.
+// Prefetches the kBytes that lie `ahead` bytes past `next`.
 template <int kBytes>
 LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
   LF_UNROLL
@@ -40,8 +40,8 @@ LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
   asm volatile("");  // or GCC finds that a caller has no effect, and drops the call
 }
 
-// How many bytes ahead to prefetch for columns that are swept `rows` at a time: some way along a
-// long row, and from its end or from a short row, into a later sweep.
+// How many bytes ahead to prefetch in columns that are swept `rows` at a time. A long row
+// prefetches further along itself. A short row, or the end of a long one, looks to a later sweep.
 template <class T>
 class Lookahead {
  public:
@@ -151,7 +151,7 @@ LF_FN V load(const Pair<T>* from, Count count) {
   return {shuffle<Every<0, 2>, kCount>(low, high), shuffle<Every<1, 2>, kCount>(low, high)};
 }
 
-// A row of a plane that may repeat.
+// A row of a plane, which may be one element that is broadcast.
 template <class T>
 struct Source {
   const T* data;

@@ -6,8 +6,8 @@
 
 namespace lanefold::cpu::LF_ISA {
 
-// A monoid that does for elements of a moderate size, and the ways between its state and M's. A
-// state can be `demoted` if it `is_unscaled`, and is right if it then `suffices`.
+// A cheaper monoid that is right for elements of moderate size, and its conversions. M's state can
+// be `demoted` if it `is_unscaled`. The cheaper total is right if it `suffices`.
 template <class M>
 struct Moderate {
   using Monoid = M;
@@ -42,9 +42,9 @@ struct Moderate<Masked<M>> {
   static typename M::Index suffices(Unscaled s) { return Inner::suffices(s.inner); }
 };
 
-// Replaces `total` by what `append` makes of it as a state of the moderate monoid. If that falls
-// short for a lane that is in use, this calls `again(state, done)` in its place, which must give
-// the lanes that are `done` that state. This is no LF_FN, as GCC stops flattening a loop at those.
+// Calls `append` on `total` as a state of the moderate monoid. If the result does not suffice in
+// some used lane, it calls `again(state, done)`, which must redo the fold with M and keep `state`
+// in the `done` lanes. This function is not LF_FN, as GCC stops flattening a loop at those.
 template <class M>
 void append_moderately(typename M::State& total, typename M::Index unused, auto append,
                        auto again) {

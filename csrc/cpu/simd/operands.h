@@ -1,4 +1,4 @@
-// The loops' ways to a block's input and results. simd/program.h has those of a user's program.
+// How the loops reach a block's input and results. simd/program.h does so for a user's program.
 #pragma once
 
 #include "cpu/simd/memory.h"
@@ -18,7 +18,7 @@ struct Pitches {
   }
 };
 
-// One row.
+// One row of the input.
 template <class T>
 struct Input {
   using Element = T;
@@ -32,7 +32,7 @@ struct Input {
   LF_FN V load(i64 offset, Count lanes) const {
     return LF_ISA::load<V>(data + offset, lanes);
   }
-  // Asks for kCount elements, `ahead` bytes past these.
+  // Prefetches kCount elements that lie `ahead` bytes past `offset`.
   template <int kCount>
   LF_FN void prefetch(i64 offset, i64 ahead) const {
     LF_ISA::prefetch<kCount * sizeof(T)>(data + offset, ahead);
@@ -43,7 +43,7 @@ struct Input {
   }
 };
 
-// One row of the results of folding elements T, and the way to seeds and states.
+// One row of the results of folding elements T. It also loads seeds and stores states.
 template <class M, class T>
 struct Output {
   using V = typename M::Value;

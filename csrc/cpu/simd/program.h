@@ -48,15 +48,14 @@ struct VectorLanes {
   }
 };
 
-// A built-in monoid must take such lanes too.
+// A built-in monoid that a program feeds must have lanes of that width too.
 struct ProgramTarget : Target {
   template <class T>
   using Compared = Held<T>;
 };
 
-// As `Input`. A built-in monoid gets the mapped value cast to `Cast`. A mask has a bit for each
-// input: whether a row of it is one element over and over, and whether all its rows are the same
-// one.
+// As `Input`, for a program. A built-in monoid gets the mapped value cast to `Cast`. kRepeats has a
+// bit for each input that is broadcast along a row, and kOneRow for each broadcast across rows.
 template <class P, class L, class Cast, u32 kRepeats, u32 kOneRow, class List = typename P::Inputs,
           class Each = typename List::Each>
 struct Inputs;
@@ -196,7 +195,7 @@ constexpr Kernels own_kernels() {
   }
 }
 
-// M folds elements of T, which holds every Element.
+// The loops of a built-in monoid M that a program feeds. T is Element or a wider type.
 template <class P, class M, class T, class Element, bool kIsMasked, u32... kMasks>
 constexpr Kernels mapping_kernels() {
   using L = VectorLanes<sizeof(Scalar<typename M::Value>) == 8>;

@@ -19,15 +19,15 @@ struct Reduce {
   using Common = States<M, In, Out>;
   static constexpr int kWidth = kLanes<V>;
   static constexpr bool kMasks = (M::kLaws & kMasked) != 0;
-  // Vectors folded before they meet the running state. A costly `combine` is worth a longer run.
+  // The vectors in a run. Each run costs one `combine`, so a heavy state takes a longer run.
   static constexpr int kRun = kMasks || sizeof(V) > 2 * kVectorBytes ? 4
                               : sizeof(State) > 3 * kVectorBytes     ? 16
                                                                      : 8;
 
-  // Rows are folded by this monoid first, and again by M only if that falls short.
+  // Rows are folded with this cheaper monoid first, and again with M only if it does not suffice.
   using Usual = typename Moderate<M>::Monoid;
-  // Whether a vector of rows can go in step, with their states in registers. A user's has a second
-  // field, which says that it holds something and is mostly a constant.
+  // kLight says that a vector of rows can be folded in step, with their states in registers. It
+  // allows a second field, as a user's monoid has a non-empty flag, which is mostly a constant.
   using Quick = typename Brief<Usual>::Monoid;
   static constexpr bool kLight = !kMasks && kWidth <= 16 &&
                                  sizeof(typename Quick::State) == sizeof(V) &&
@@ -62,8 +62,8 @@ struct Reduce {
     return unless_ignored(row.flags.template load<I>(offset, count), x, ignores_nan);
   }
 
-  // N vectors, `step` positions apart. From one to the next is down a row, if there are pitches,
-  // and `stride` along it.
+  // Folds N vectors that are `step` positions apart. Each lies `stride` elements after the last,
+  // and one row further down if `down` is not null.
   template <int N, class Count>
   State fold_run(const Row& first, i64 offset, const Pitches* down, i64 stride, I position, I step,
                  Count count) const {
@@ -93,7 +93,7 @@ struct Reduce {
     }
   }
 
-  // The last elements of a row, fewer than a vector.
+  // Folds the last elements of a row, which do not fill a vector.
   State fold_edge(const Row& row, i64 offset, I position, int count) const {
     const I real = lane_numbers<I>() < splat<I>(count);
     const V x = choose(real, row.input.template load<V>(offset, count), M::padding());
@@ -112,10 +112,10 @@ struct Reduce {
     }
   }
 
-  // How a row is cut into vectors. With interleaved lines, each takes whole positions and may have
-  // lanes to spare.
+  // How a row is cut into vectors. With interleaved lines, a vector takes whole positions and may
+  // have lanes to spare.
   struct Cut {
-    int positions;  // in a vector
+    int positions;  // positions in a vector
     int stride;
     i64 vectors;
     int rest;
@@ -152,8 +152,8 @@ struct Reduce {
     return M::combine(shuffle_states<M, Every<0, 2>>(a, b), shuffle_states<M, Every<1, 2>>(a, b));
   }
 
-  // Lane k of the result folds the lanes of state k. All rows share each step, so a row pays for
-  // one `combine` here and not for one a level.
+  // Lane k of the result folds the lanes of state k. All rows share each step, so a row costs one
+  // `combine` and not one for each level of the tree.
   static State fold_lanes(State* states, int count) {
     for (int span = kWidth; span > 1; span /= 2, count = (count + 1) / 2) {
       if (count % 2 != 0) states[count] = states[count - 1];
@@ -222,8 +222,8 @@ struct Reduce {
     return fold_lanes(states);
   }
 
-  // A block's rows; or its layers of `inner` columns, each of which is read as one row. They go in
-  // batches whose lines fill no more than one state.
+  // Cuts a block's rows into batches whose lines fit one state. With `inner` > 1, each layer of
+  // narrow columns is read as one row.
   struct Batches {
     int inner;
     Cut cut;
@@ -269,7 +269,7 @@ struct Reduce {
   static I unused(int lanes) { return lane_numbers<I>() >= splat<I>(lanes); }
   static I unused(Whole /*all*/) { return I{}; }
 
-  // Appends the batch of `count` rows from `first`, given what the usual monoid made of it.
+  // Appends the batch of `count` rows from `first`, whose total under `Usual` is `usual`.
   static void append_batch(State& total, typename Usual::State usual, const Block& block, int inner,
                            i64 first, int count) {
     append_moderately<M>(
@@ -277,7 +277,7 @@ struct Reduce {
         [&](auto state, I done) { append_batch_again(block, inner, first, total, state, done); });
   }
 
-  // These two loops fold for `Full`, the `Reduce` whose states they are given.
+  // These two loops fold with a cheaper monoid, and append to the states of the `Reduce` in `Full`.
   template <class Full>
   __attribute__((noinline)) LF_LOOP static void short_rows(const Block& block,
                                                            typename Full::State* totals) {
@@ -321,7 +321,7 @@ struct Reduce {
                                                    static_cast<State*>(states));
   }
 
-  // One vector of columns: a whole run of their rows, or else the `rows` at their end.
+  // One vector of columns, over a whole run of rows or else over the `rows` that remain.
   template <class Count>
   struct Strip {
     i64 layer;
@@ -331,7 +331,7 @@ struct Reduce {
     Count lanes;
   };
 
-  // Where a block's columns lie. The stores to their states could be taken to change the block.
+  // A copy of the block's geometry, which the compiler would reload after each store to a state.
   struct Columns {
     Reduce reduce;
     Row top;
@@ -410,7 +410,7 @@ struct Reduce {
     table.fold[kColumns] = columns;
     table.fold[kNarrow] = narrow;
     table.narrow_columns = kMasks ? 0 : kWidth / 2;
-    // What a row costs whatever its length is one `combine`.
+    // Each row costs one `combine` however short it is, so heavy states transpose longer rows.
     constexpr int kBytes = sizeof(typename Usual::State);
     table.short_row = kLight                      ? 6
                       : kBytes == kVectorBytes    ? kWidth / 2

@@ -20,16 +20,16 @@ struct Scan {
   using Step = Item<V, I>;
   using Common = States<M, In, Out>;
   static constexpr int kWidth = kLanes<V>;
-  // Other monoids carry on from their running total when the driver starts a chunk.
+  // Whether each chunk is scanned from the identity, with the carry combined into every result.
   static constexpr bool kChunked = (M::kLaws & (kExact | kSerial)) == 0;
   static constexpr int kNarrowColumns =
       (M::kLaws & (kSerial | kSegmented)) != 0 ? 0 : std::min(kWidth / 2, 4);
-  // Columns advance this many rows for each trip of their states to memory.
+  // Columns advance this many rows for each load and store of their states.
   static constexpr int kRowsAtOnce = 4;
 
   static constexpr i64 kSerialRow = OneLane<M, T>::kLongestRow;
 
-  // The loops test these as they go, which costs little beside a copy of each loop for each.
+  // The loops test these options at run time, which costs little and saves many copies of them.
   struct Options {
     bool writes;
     bool writes_second;
@@ -68,7 +68,7 @@ struct Scan {
       output.advance(pitches);
     }
 
-    // `ahead` is in bytes of the input. Others that lie as it does are as many elements ahead.
+    // `ahead` is in bytes of the input. The other operands are prefetched as many elements ahead.
     void prefetch_all(i64 offset, i64 ahead) const {
       input.template prefetch<1>(offset, ahead);
       if constexpr ((M::kLaws & kGated) != 0) prefetch<1>(gain.data + offset, ahead);
@@ -108,7 +108,7 @@ struct Scan {
     }
   };
 
-  // Rows, or layers of kInner columns. `states` may be null if the block holds its lines whole.
+  // Scans rows, or layers of kInner columns. `states` may be null if the block holds whole lines.
   template <int kInner>
   __attribute__((noinline)) LF_LOOP static void along(const Block& block, void* states,
                                                       const void* carries) {

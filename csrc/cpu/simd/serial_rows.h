@@ -9,12 +9,12 @@ namespace lanefold::cpu::LF_ISA {
 template <class T>
 concept Arithmetic = std::is_arithmetic_v<T>;
 
-// M on scalars, and the longest row of T that is quicker so.
+// M's scalar form, and the longest row of T that is quicker to scan one element at a time.
 template <class M, class T>
 struct OneLane {
   static constexpr i64 kLongestRow = 0;
 };
-// A float costs more to widen and round alone than to add across lanes.
+// Widening and rounding one float at a time costs more than a scan across lanes.
 template <class V, class I, Arithmetic T>
 struct OneLane<Sum<V, I>, T> {
   using Monoid = Sum<Scalar<V>, Scalar<I>>;

@@ -6,13 +6,13 @@
 
 namespace lanefold::cpu::LF_ISA {
 
-// A monoid that does for a few vectors of elements, and the way from its state to M's.
+// A cheaper monoid that is right for a few vectors of elements. `promoted` gives M's state.
 template <class M>
 struct Brief {
   using Monoid = M;
   static typename M::State promoted(typename M::State state) { return state; }
 };
-// A tree of so few levels needs no compensation.
+// A sum of a few vectors is accurate without compensation.
 template <class V, class I>
 struct Brief<CompensatedSum<V, I>> {
   using Monoid = Sum<V, I>;
@@ -40,7 +40,7 @@ __attribute__((noinline)) LF_LOOP typename M::State fold_out_of_line(const R& ru
   return RunFolder<M>::fold(run);
 }
 
-// `fold` gives the state of a run, if it returns true.
+// A specialisation has a quick `fold` of a run. If that returns false, `RunFolder` redoes the run.
 template <class M>
 struct Attempt {
   static constexpr bool kExists = false;
@@ -56,7 +56,7 @@ struct Attempt<ScaledProduct<V, I, false, Twofold<V>>> {
   template <int N>
   LF_FN static bool fold(const Run<V, I, N>& run, auto& state) {
     constexpr int kBatch = 4;
-    // N exponents within half of this sum to one that leaves room for the low part.
+    // N exponents within kSpan / 2 of zero have a sum that leaves room for the low part's digits.
     constexpr int kSpan = 1024 / N;
     const I least = bit_cast<I>(power_of_two<V>(splat<I>(-kSpan / 2)));
     I above_least{};

@@ -1,4 +1,4 @@
-// What the scan and reduction loops share: arrays of states, and the way from a state to memory.
+// What the scan and reduction loops share: clearing, merging, seeding and finishing their states.
 #pragma once
 
 #include "cpu/simd/operands.h"

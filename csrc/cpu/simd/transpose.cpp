@@ -24,8 +24,8 @@ struct Transposer {
     count >= kWidth ? store(to, x, Whole{}) : store(to, x, static_cast<int>(count));
   }
 
-  // Rows of up to kSpan elements become columns, if `wanted` has their bit. Unless a row takes a
-  // whole vector, the pitch is no more than kSpan.
+  // Transposes rows of up to kSpan elements, and writes the columns whose bit is set in `wanted`.
+  // Unless a row takes a whole vector, `pitch` must be at most kSpan.
   template <int kSpan>
   static void split(T* to, i64 to_pitch, const T* from, i64 pitch, i64 rows, u32 wanted) {
     constexpr int kRowsInVector = kWidth / kSpan;
@@ -63,7 +63,7 @@ struct Transposer {
     }
   }
 
-  // The other way: `width` columns become rows that have no gap between them.
+  // The inverse of `split`: `width` columns become rows that have no gap between them.
   template <int kSpan>
   static void join(T* to, const T* from, i64 from_pitch, i64 rows, int width) {
     const int filled = kWidth / kSpan * width;
@@ -98,8 +98,7 @@ struct Transposer {
     }
   }
 
-  // Calls `visit.operator()<n>()` for the least power of two that is `least` or more, up to a
-  // vector.
+  // Calls `visit.operator()<n>()` with `least` rounded up to a power of two, at most kWidth.
   template <int kSpan = 2>
   static void with_span(i64 least, auto visit) {
     if constexpr (kSpan < kWidth) {

@@ -94,7 +94,7 @@ LF_FN V permute(V x, Bits<V> source) {
 #endif
 }
 
-// `Word` is one field of a struct of vectors. This applies `function` to each field of a and b.
+// Applies `function` to each pair of fields of a and b, which are structs of vectors like `Word`.
 template <class Word, class T, class Function>
 LF_FN T map_fields(T a, T b, Function function) {
   constexpr int kFields = sizeof(T) / sizeof(Word);  // NOLINT(bugprone-sizeof-expression): may be 1

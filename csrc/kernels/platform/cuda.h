@@ -61,8 +61,8 @@ template <>
 struct Hardware<float> {
   LF_CONST bool kPresent = true;
 
-  // These two are as in `Elementary`, and err by a few units in the last place. The last step of
-  // this one puts back what the change of base has rounded away.
+  // `exp` and `log1p` are as in `Elementary`, and err by a few units in the last place. The last
+  // step of `exp` restores what the change to base 2 has rounded away.
   template <int kLift>
   static LF_FN float exp(float x) {
     x = max(x, -256.0F);
@@ -71,7 +71,7 @@ struct Hardware<float> {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(twos));
     return multiply_add(power, multiply_add(twos - kLift, -0.693147181F, x), power);
   }
-  // The instruction errs by 2^-22 even where the log is near 0, so there it is 2 atanh(z).
+  // lg2.approx errs by 2^-22 even where the log is near 0, so small x use the series of 2 atanh(z).
   static LF_FN float log1p(float x) {
     if (x < 0.5F) {
       const float z = __fdividef(x, x + 2);
@@ -119,7 +119,7 @@ LF_FN u16 to_bfloat16(float x) {
 #endif
 }
 
-// Both need 16-byte alignment. Left to itself, the compiler sometimes splits such an access.
+// Both accesses need 16-byte alignment. Written in C++, they are sometimes split by the compiler.
 LF_FN Array<u32, 4> load_16_bytes(const void* from) {
   Array<u32, 4> words;
   asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -145,7 +145,7 @@ LF_FN void store_16_shared(void* to, Array<u32, 4> words) {
   *static_cast<SixteenBytes*>(to) = SixteenBytes{words};
 }
 
-// Whether a copy of this size from global to shared memory can go by no register.
+// Whether cp.async can copy this many bytes from global to shared memory, bypassing registers.
 LF_FN constexpr bool copies_in_background(int bytes) {
 #if __CUDA_ARCH__ >= 800
   return bytes >= 4;
@@ -154,7 +154,7 @@ LF_FN constexpr bool copies_in_background(int bytes) {
 #endif
 }
 
-// Starts such a copy.
+// Starts an asynchronous copy of a size that `copies_in_background` allows.
 template <int kBytes>
 LF_FN void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
@@ -186,7 +186,7 @@ LF_FN void require_offsets(bool sound) {
 LF_FN u32 shuffle_word(u32 word, u32 lane) { return __shfl_sync(~0U, word, lane); }
 LF_FN void block_barrier() { __syncthreads(); }
 
-// Between the blocks of one GPU. A volatile access would be ordered for the whole system.
+// These pass words between blocks. A volatile access would have system scope, not GPU scope.
 LF_FN u64 load_relaxed(const u64* from) {
   u64 word;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];"
@@ -201,7 +201,7 @@ LF_FN void store_relaxed(u64* to, u64 word) {
 }
 // The last of `count` tickets sets the counter back to zero.
 LF_FN u32 take_ticket(u32* counter, u32 count) { return atomicInc(counter, count - 1); }
-// Between two barriers, this shows a block what the blocks with earlier tickets had written.
+// Called between two barriers, this makes the writes of blocks with earlier tickets visible.
 LF_FN u32 take_fenced_ticket(u32* counter, u32 count) {
   __threadfence();
   const u32 ticket = take_ticket(counter, count);

@@ -1,7 +1,7 @@
 // The kernels' platform on Apple GPUs, for Metal 3.1 and later.
 #pragma once
 
-// These hold even under PYTORCH_MPS_FAST_MATH. Safe mode alone would still contract.
+// These pragmas override PYTORCH_MPS_FAST_MATH. Safe mode alone would still fuse multiply-adds.
 #pragma METAL fp math_mode(safe)
 #pragma METAL fp contract(off)
 #pragma STDC FP_CONTRACT OFF
@@ -102,7 +102,7 @@ template <int kBytes>
 LF_FN void start_copy(threadgroup void* /*to*/, device const void* /*from*/) {}
 LF_FN void await_copies() {}
 
-// The host has checked them.
+// Metal has no assert, so the host checks the offsets.
 LF_FN void require_offsets(bool /*sound*/) {}
 
 // Every lane of the SIMD-group must call this, and every thread of the threadgroup `block_barrier`.
@@ -111,7 +111,7 @@ LF_FN u32 shuffle_word(u32 word, u32 lane) {
 }
 LF_FN void block_barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
 
-// Totals pass only from one dispatch to the next, or to the thread that wrote them.
+// Plain accesses do, as a total is read only by a later dispatch or by the thread that wrote it.
 LF_FN u64 load_relaxed(device const u64* from) { return *from; }
 LF_FN void store_relaxed(device u64* to, u64 word) { *to = word; }
 
