@@ -1,16 +1,39 @@
-// The shape of a monoid. Each is a struct over a value type V and an index type I, with:
+// The contract of a monoid. A monoid is a struct over a value type V and an index type I, which
+// are scalars on a GPU and SIMD vectors on the CPU. It has these types and static members:
 //
-//   Value, Index, State   the two parameters, and what is carried along the axis
+//   Value, Index, State   an element, a position, and the fold of some consecutive elements
 //   kLaws                 a sum of `Law` flags
 //   identity()            the state of no elements
-//   lift(x, position)     the state of one element
-//   combine(a, b)         the state of a's elements followed by b's
-//   finish(state, how)    the results
-//   padding()             for reductions: an element that changes no result when appended
-//   absorbs(state, x)     optional: a quick test that appending x changes nothing
-//   regroupable<N>(item)  optional: where this is false, the CPU scans one element at a time
-//   settled(state)        optional: what matters of a state that nothing will be put in front of
-//   weighable, weight     optional: a way to scan by plain sums; see logsum.h
+//   combine(a, b)         the state of a's elements followed by b's; associative, up to rounding
+//   lift(x, position)     the state of one element, unless `RunFolder` or `Stepper` supplies it
+//   finish(state, how)    the `Results`
+//   padding()             for reductions: an element that fills a short `Run`. It must change no
+//                         result, unless the monoid's `RunFolder` skips it.
+//
+// States are copied as bytes: by shuffles, through scratch, and to other processes as opaque states
+// (plan/problem.h, ops/shards.h). So a State must be trivially copyable. On a GPU it is whole
+// 32-bit words, and on the CPU every field is a vector whose lanes are as wide as those of Index.
+//
+// A monoid may specialise these templates, each of which has a default:
+//
+//   RunFolder    below               all   folds a `Run` in a cheaper way than a tree of `combine`
+//   Stepper      item.h              all   lifts and appends an `Item`, such as one with a gain
+//   Display      item.h              all   gives what a scan writes, if that is not `finish`
+//   QuickSteps   kernels/steps.h     GPU   scans a batch by cheaper steps, which are checked
+//   Moderate     simd/moderate.h     CPU   reduces with no scaling, unless a total needs it
+//   Brief        simd/shortcuts.h    CPU   reduces rows of a few vectors with a cheaper monoid
+//   Attempt      simd/shortcuts.h    CPU   folds a reduction's `Run` in a way that may fail
+//   kIsBulky     simd/shortcuts.h    CPU   keeps a reduction's long `RunFolder` out of line
+//   OneLane      simd/serial_rows.h  CPU   scans short rows with a scalar monoid
+//
+// The CPU's scans (simd/lane_scan.h) also use these members, if a monoid has them:
+//
+//   absorbs(state, x)     a quick test that appending x changes nothing
+//   settled(state)        an equivalent state, given that nothing will be combined in front of it
+//   weighable, weight     a scan by plain sums of weights; see logsum.h
+//   is_lower, Tier        a scan by a plain sum while elements are small; see tiered_sum.h
+//   regroupable<N>(item)  whether N such items may be scanned as a tree, and not one at a time. A
+//                         `kSerial` scan must have it, unless it has `weighable`.
 #pragma once
 
 #include "monoids/vocabulary.h"
@@ -48,7 +71,7 @@ struct Finish {
   // The count for a mean, the degrees of freedom for a variance, the order for a norm, else 1.
   Part<V> parameter;
   bool variant;  // a standard deviation, not a variance
-  bool counts;   // whether `parameter` is only a correction, to take off the count of `Masked`
+  bool counts;   // whether `parameter` is a correction to subtract from the count of `Masked`
 };
 
 // A monoid with one result gives it twice.
@@ -76,7 +99,7 @@ struct Tree<M, N, kFrom, 1> {
 };
 
 // Elements that one thread or lane holds, at rising positions. `count` of them are real and the
-// rest are padding. The real ones come first unless the run has gaps.
+// rest are padding. The real elements come first, unless a mask has left `gaps`.
 template <class V, class I, int N>
 struct Run {
   V value[N];
