@@ -8,6 +8,15 @@
 namespace lanefold::plan {
 namespace {
 
+// `ReduceColumns` ends each block with a `combine` for each column. If the state is larger than a
+// cheap one, as a variance's is, the limit on a line's parts is divided by this ratio.
+constexpr int kCheapStateBytes = 12;
+constexpr int kCostlyPartsRatio = 4;
+// The parts of a line are folded by the least team or else a warp, if that gives each thread at
+// most `kPartsPerThread`, and otherwise by a whole block.
+constexpr int kLeastPartsTeam = 4;
+constexpr i64 kPartsPerThread = 4;
+
 bool is_staged(const KernelSpec& spec) {
   return spec.kernel == Kernel::kScan || spec.kernel == Kernel::kReduceTiles;
 }
@@ -63,10 +72,10 @@ i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& 
   const i64 trips = ceil_div(problem.length(), cut.trip_length);
   if (trips <= grouping.unsplit_trips) return trips * cut.trip_length;
   const i64 groups_alone = ceil_div(problem.inner(), cut.group_lines);
-  // Each block ends with a `combine` for each column. If that is as costly as a variance's, fewer
-  // blocks should each take a longer part.
-  const bool costly = spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > 12;
-  const i64 most_parts = std::max<i64>(grouping.split_blocks / (costly ? 4 : 1) / groups_alone, 1);
+  const bool costly =
+      spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > kCheapStateBytes;
+  const i64 most_parts =
+      std::max<i64>(grouping.split_blocks / (costly ? kCostlyPartsRatio : 1) / groups_alone, 1);
   return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * cut.trip_length;
 }
 
@@ -107,7 +116,9 @@ Cut cut_of(const KernelSpec& spec, const Problem& problem, const Device& device)
 
   cut.part_length = part_length(spec, problem, device.grouping, cut);
   cut.parts = ceil_div(problem.length(), cut.part_length);
-  cut.parts_team = cut.parts <= kWarp / 2 ? 4 : cut.parts <= i64{4} * kWarp ? kWarp : spec.threads;
+  cut.parts_team = cut.parts <= kPartsPerThread * kLeastPartsTeam ? kLeastPartsTeam
+                   : cut.parts <= kPartsPerThread * kWarp         ? kWarp
+                                                                  : spec.threads;
   return cut;
 }
 

@@ -37,6 +37,26 @@ struct Grouping {
   int split_blocks = 2112;
 };
 
+// The share of `Device::resident_threads`, in sixths, that a kernel with a staged tile leaves
+// registers for. More threads hide more of the wait for a tile, but a large state would spill: by
+// default, a thread gets 64 registers at four sixths and 128 at two.
+namespace occupancy {
+inline constexpr int kWhole = 6;
+// A kernel takes the first tier that allows the 32-bit words of its state. A light kernel, which
+// has 4-byte values and no weight or mask, has registers for a larger state.
+struct Tier {
+  int sixths, most_light_words, most_words;
+};
+inline constexpr Tier kTiers[] = {{4, 6, 2}, {3, 8, 4}, {2, 16, 16}};
+inline constexpr int kBeyondTiers = 1;  // only a user's monoid has so large a state
+// An unsegmented scan of a state this small takes this share. One of a single word takes the whole,
+// unless it needs registers to address a dense image.
+inline constexpr int kSmallScanWords = 2;
+inline constexpr int kSmallScan = 5;
+// A scan that holds extra values for each element gives up one sixth, down to this share.
+inline constexpr int kLeastCrowded = 2;
+}  // namespace occupancy
+
 struct Device {
   int multiprocessors = 1;
   // A multiprocessor's limits, and the shared memory that the driver reserves for each block.
@@ -49,7 +69,7 @@ struct Device {
   // for each of its loads, so it takes several to keep memory busy, and more to even out the end.
   int stream_blocks = 6;
   // A block waits for its whole tile, so the lightest kernels leave registers for this many threads
-  // on a multiprocessor. Other kernels take a share of it; see `Occupancy` in tiles.cpp.
+  // on a multiprocessor. Other kernels take a share of them; see `occupancy`.
   int resident_threads = 1536;
   // The most shared memory that a kernel may declare.
   int shared_bytes = 48 << 10;
@@ -70,8 +90,9 @@ struct Device {
 
 // Shrinks the tiles until a multiprocessor holds three, so that one loads while others are folded.
 constexpr void fit_tiles(Device& device) {
-  const int room =
-      device.multiprocessor_shared_bytes / 3 - device.reserved_shared_bytes - kSlackBytes;
+  constexpr int kLeastResidentTiles = 3;
+  const int room = device.multiprocessor_shared_bytes / kLeastResidentTiles -
+                   device.reserved_shared_bytes - kSlackBytes;
   Grouping& grouping = device.grouping;
   if (room >= grouping.staged_bytes * grouping.threads) return;
   grouping.staged_bytes = room / grouping.threads;

@@ -16,6 +16,10 @@ namespace {
 // The last block of a split reduction folds the parts itself, if that takes it no more than this
 // many loads in a row. More would cost more than a second launch does.
 constexpr i64 kMostClosingLoads = 16;
+// Each column of a pack has a state in registers, so a heavy monoid's packs are at most this wide.
+constexpr int kHeavyPack = 4;
+// Short columns share the kernel whose run has this many packs, as each length is another kernel.
+constexpr int kShortestColumnRun = 4;
 
 class Planner {
  public:
@@ -194,15 +198,15 @@ class Planner {
 
   void shape_reduce_columns() {
     spec_.kernel = Kernel::kReduceColumns;
-    // Each column of a pack has a state in registers, and a `combine` to pay for each run.
     const int full = full_input_pack(problem_);
     const bool costly = spec_.monoid().is_heavy();
-    const int pack = choose_input_pack(kAcross, costly ? std::min(full, 4) : full);
+    const int pack = choose_input_pack(kAcross, costly ? std::min(full, kHeavyPack) : full);
+    // Each run costs a `combine` for each column, so it is doubled where registers allow.
     const bool longer = pack < full || (costly && spec_.monoid().value_bytes == 4 && !spec_.masked);
     const int most_items =
         std::min(loads_of_each(problem_, grouping_.column_loads) * (longer ? 2 : 1),
                  grouping_.column_elements / pack);
-    spec_.items = clamp_pow2(length_, std::min(most_items, 4), most_items);
+    spec_.items = clamp_pow2(length_, std::min(most_items, kShortestColumnRun), most_items);
     const int line_packs = grouping_.column_bytes / (pack * kPackBytes / full);
     const int least_width = clamp_pow2(inner_ / pack, 1, std::min(line_packs, kWarp));
     // Each thread should make two trips before the team has to combine.

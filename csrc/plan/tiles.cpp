@@ -207,24 +207,32 @@ class Tiler {
     }
   }
 
-  // A block waits for its whole tile, so the more there are the better, short of spilling.
-  void choose_residents() {
+  // See `occupancy` in plan/device.h.
+  int resident_sixths() const {
+    using namespace occupancy;
     const int words = monoid_.state_bytes / 4;
-    const bool scans = spec_.kernel == Kernel::kScan;
     const bool light = monoid_.value_bytes == 4 && !(monoid_.laws & kWeighted) && !spec_.masked;
-    int sixths = words > 8 || (words > 4 && !light) ? 2 : words > (light ? 6 : 2) ? 3 : 4;
-    if (words > 16) sixths = 1;  // of a user's monoid
-    if (scans && words <= 2 && !spec_.segmented)
-      sixths = words == 1 && spec_.image != kDense ? 6 : 5;
+    const Tier* const tier = std::ranges::find_if(
+        kTiers, [&](Tier t) { return words <= (light ? t.most_light_words : t.most_words); });
+    int sixths = tier != std::end(kTiers) ? tier->sixths : kBeyondTiers;
+    if (spec_.kernel != Kernel::kScan) return sixths;
+
+    const bool small = words <= kSmallScanWords;
+    if (small && !spec_.segmented)
+      sixths = words == 1 && spec_.image != kDense ? kWhole : kSmallScan;
     const bool long_indexed =
         (monoid_.laws & kIndexed) && (spec_.wide_index || spec_.items > kReduceBatch);
     // A product keeps a whole batch of results until it knows that they are sound.
-    const bool long_scaled =
-        (monoid_.laws & kScaled) && words <= 2 && spec_.batch > kRaggedScanBatch;
-    if (scans && (long_indexed || long_scaled || (spec_.segmented && (monoid_.laws & kGated))))
-      sixths = std::max(sixths - 1, 2);
-    const i64 threads =
-        std::min(device_.resident_threads * sixths / 6, device_.multiprocessor_threads);
+    const bool long_scaled = (monoid_.laws & kScaled) && small && spec_.batch > kRaggedScanBatch;
+    const bool crowded =
+        long_indexed || long_scaled || (spec_.segmented && (monoid_.laws & kGated));
+    return crowded ? std::max(sixths - 1, kLeastCrowded) : sixths;
+  }
+
+  // Registers are saved for no more blocks than a multiprocessor has threads and shared memory for.
+  void choose_residents() {
+    const i64 threads = std::min(device_.resident_threads * resident_sixths() / occupancy::kWhole,
+                                 device_.multiprocessor_threads);
     const i64 room =
         device_.multiprocessor_shared_bytes / (shared_bytes() + device_.reserved_shared_bytes);
     spec_.resident = static_cast<int>(std::max<i64>(std::min(threads / spec_.threads, room), 1));
