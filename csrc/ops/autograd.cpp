@@ -34,6 +34,9 @@ class FoldNode final : public SavingNode {
  protected:
   variable_list apply(variable_list&& gradients) override {
     const std::scoped_lock lock(mutex_);
+    // The other shards of a scan wait for this one to join their exchange.
+    if (call_.is_shard && call_.op.is_scan() && !gradients[0].defined())
+      gradients[0] = input_metadata(0).zeros_like();
     if (std::ranges::none_of(gradients, &Tensor::defined)) return variable_list(3);
     TORCH_CHECK_NOT_IMPLEMENTED(!call_.is_shard || !at::GradMode::is_enabled(),
                                 "a fold along a sharded dim does not take create_graph=True");

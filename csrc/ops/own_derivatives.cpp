@@ -30,6 +30,7 @@ Tensor matrix_product(const Tensor& a, const Tensor& b, bool careful) {
 
 // The inclusive scan along dim 0 of h = gain h + bias, which starts afresh at each head. It scans
 // the pairs of neighbours, then fills in the even positions, so its work is linear.
+// NOLINTNEXTLINE(misc-no-recursion): each level halves the length
 Tensor scan_by_halves(const Tensor& gain, const Tensor& bias, const Tensor& head, bool careful) {
   const int64_t length = bias.sym_size(0).guard_int(__FILE__, __LINE__);
   if (length < 2) return bias;

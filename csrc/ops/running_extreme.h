@@ -104,7 +104,9 @@ class RunningExtreme : Travel {
     };
     const Tensor total =
         add(zeros(g, all_elements ? length_ : length_ + segments_ + 1), sources, g);
-    return of_state.defined() ? add(total, sources_of_states(), with_dim(of_state.to(g))) : total;
+    return of_state.defined()
+               ? add(total, sources_of_states(), with_dim(of_state.to(g.scalar_type())))
+               : total;
   }
 
   // Moves the sum of g over each run of one source to the run's first place, which it returns.

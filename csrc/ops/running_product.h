@@ -33,6 +33,7 @@ class RunningProduct : protected LinearTravel {
         dtype_(at::toOpMathType(point.results[0].scalar_type())),
         gain_(multiplies_ ? elements() : flat_gain(point.values.gain)),
         initial_(point.values.initial) {
+    if (initial_.defined() && initial_.scalar_type() == at::kBool) initial_ = initial_.to(dtype_);
     if (multiplies_ && !initial_.defined()) initial_ = at::ones({}, gain_.options());
     if (call.fold == Fold::kUnboundedRecurrence) {
       shown_exponents_ = at::real(point.results[1].detach());
@@ -172,13 +173,16 @@ class RunningProduct : protected LinearTravel {
     const Tensor heads = this->heads(g);
     const Tensor shows =
         heads.defined() ? heads.logical_not() : at::ones({}, g.options().dtype(at::kBool));
-    Variables result = inclusive(following(heads.defined() ? weighted(g, shows) : g), of_state,
-                                 following(full(shows, g)), wanted);
+    const Tensor shown = following(full(shows, g));
+    if (of_state.defined())
+      (reverse_ ? shown.slice(dim_, 0, 1) : shown.slice(dim_, -1)).fill_(true);
+    Variables result =
+        inclusive(following(heads.defined() ? weighted(g, shows) : g), of_state, shown, wanted);
     if (wanted.initial) result.initial = result.initial + unless_reset(opening(g).sum(dim_), g);
     return result;
   }
 
-  // `shown` is false where an h reaches no result but the state.
+  // `shown` is false where an h reaches no result, nor a state that has a gradient.
   Variables inclusive(const Tensor& g, const Tensor& of_state, const Tensor& shown,
                       Wanted wanted) const {
     if (!are_readable({g, gain_, point_.results[0]}) || g.numel() == 0)

@@ -28,7 +28,9 @@ class RunningSum : LinearTravel {
     const Tensor x = elements();
     Tensor first;
     if (point.values.initial.defined()) {
-      const Tensor initial = for_each_line(point.values.initial, x);
+      const Tensor& given = point.values.initial;
+      const Tensor initial =
+          for_each_line(given.scalar_type() == at::kBool ? given.to(x.scalar_type()) : given, x);
       first = reference(initial.to(x.scalar_type()));
       // It may have more digits than x. Past this, those lost in `first` are beyond all weights.
       constexpr double kFarthest = 40;

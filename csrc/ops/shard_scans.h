@@ -8,6 +8,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -90,19 +92,28 @@ inline Variables gradients_of_shard_sum(const Linearisation& given, const Point&
   const RunningSum sums(call, point, rest);
   const Tensor part = sums.gradients({g, Tensor()}, {false, false, true}).initial;
 
+  // A complex slope of 1 would turn the other part of an infinity into NaN, so the parts go apart.
+  const auto parts_of = [](const Tensor& x) {
+    return x.is_complex() ? at::view_as_real(x) : x.unsqueeze(-1);
+  };
+  const auto whole_of = [&](const Split& x) {
+    return part.is_complex() ? at::view_as_complex(rounded(x)) : rounded(x).squeeze(-1);
+  };
   Tensors own{part, has_reset(call, point, part)};
   if (rest.defined()) own.append({point.values.initial, rest});
-  const std::vector<Tensor> all = call.shards.exchange(own);
-  const Split parts{all[0], at::zeros_like(at::real(all[0]))};
-  Split slopes = rest.defined() ? slopes_of_log_sums(all[2], all[3])
-                                : Split{at::ones_like(parts.fraction), parts.exponent};
+  std::vector<Tensor> all = call.shards.exchange(own);
+  std::ranges::transform(all, all.begin(), parts_of);
+  const Split parts{all[0], at::zeros_like(all[0])};
+  const Split slopes = rest.defined() ? slopes_of_log_sums(all[2], all[3])
+                                      : Split{at::ones_like(parts.fraction), parts.exponent};
   slopes.fraction.masked_fill_(all[1], 0);
   const EndGradients ends(call.shards, slopes, parts);
 
   Variables found;
   if (wanted.input)
-    found = sums.gradients({g, rounded(ends.of_state).to(part)}, {true, false, false});
-  if (wanted.initial) found.initial = rounded(ends.of_initial);
+    found =
+        sums.gradients({g, whole_of(ends.of_state).to(part.scalar_type())}, {true, false, false});
+  if (wanted.initial) found.initial = whole_of(ends.of_initial);
   return found;
 }
 
@@ -182,7 +193,7 @@ class ShardProduct final : RunningProduct {
   // meets the other end or a sum of elements.
   Tensor may_be_lost(const Split& end, const Split& other, const Tensor& g) const {
     const auto [bottom, top] = exponent_range(at::toRealValueType(seed_type()));
-    const Tensor outside = (end.exponent < bottom + kMargin) | (end.exponent > top - 2);
+    Tensor outside = (end.exponent < bottom + kMargin) | (end.exponent > top - 2);
     if (!outside.any().item<bool>()) return outside;
     const auto [least, greatest] = exponent_range(at::toRealValueType(dtype_));
     const Tensor reach = end.exponent + other.exponent.clamp_min(greatest + kMargin);

@@ -37,7 +37,7 @@ class ShardSlopes final : public AnySlopes {
     }
   }
 
- private:
+ protected:
   Slope slope() const override {
     switch (call_.fold) {
       case Fold::kProd: return {product_of_others() * product_of_shards(call_.shards.place)};
@@ -74,7 +74,8 @@ class ShardSlopes final : public AnySlopes {
     return shares;
   }
 
-  // A zero stops an infinity or a NaN, as it does between elements.
+ private:
+  // The product of all shards but one, or of all for -1. A zero stops an infinity or a NaN.
   Split product_of_shards(int64_t left_out) const {
     const Tensor fractions = summaries_[0].clone();
     const Tensor exponents = summaries_[1].clone();

@@ -1,6 +1,6 @@
 #include "ops/shards.h"
 
-#include <ATen/ops/scalar_tensor.h>
+#include <ATen/OpMathType.h>
 
 #include "ops/autograd.h"
 #include "ops/binding.h"
@@ -13,10 +13,20 @@ namespace {
 
 using at::Tensor;
 
-Tensors fold_shard(const Call& call, const Tensors& results, bool summarises) {
+// With no data there is no back end, so this has room for the state of any monoid on any of them.
+Tensor state_without_data(const Call& call) {
+  constexpr int64_t kMostWords = 8;
+  const Tensor& input = call.request.input;
+  at::DimVector shape = call.end_shape(input.sizes(), call.segments);
+  shape.push_back(kMostWords);
+  return input.new_empty(shape, at::toRealValueType(at::toOpMathType(call.element)));
+}
+
+// What a shard hands to the others.
+Tensors handed_over(const Call& call, const Tensors& results, const Tensor& state,
+                    bool summarises) {
   const Request& request = call.request;
-  Tensors folded{fold_to_state(call, results),
-                 at::scalar_tensor(call.length, request.input.options().dtype(at::kLong))};
+  Tensors folded{state, state.new_full({}, call.length, at::kLong)};
   if (summarises && !call.is_scan() && !at::isIntegralType(call.dtypes[0], /*includeBool=*/true)) {
     const Tensor flags = request.flags != nullptr ? *request.flags : Tensor();
     folded.append(summary_of(Linearisation(call.op, request),
@@ -76,8 +86,8 @@ Tensor merge_shards(const Call& call, const Tensors& results) {
 
 class ShardKernel final : public c10::OperatorKernel {
  public:
-  ShardKernel(const Operator& op, const c10::FunctionSchema& schema)
-      : op_(op), signature_(schema) {}
+  ShardKernel(const Operator& op, const c10::FunctionSchema& schema, bool has_data)
+      : op_(op), signature_(schema), has_data_(has_data) {}
 
   void operator()(const c10::OperatorHandle& /*handle*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
@@ -85,16 +95,22 @@ class ShardKernel final : public c10::OperatorKernel {
     TORCH_CHECK_NOT_IMPLEMENTED(request.offsets == nullptr && !request.options.include_initial,
                                 op_.name, "(): a shard takes neither offsets nor include_initial");
     const Call call(op_, request);
-    check_data(call);
+    if (has_data_) check_data(call);
     Tensors results;
-    for (const at::ScalarType dtype : call.dtypes)
-      results.push_back(allocate(call.shape, dtype, request.input.device()));
+    for (const at::ScalarType dtype : call.dtypes) {
+      results.push_back(has_data_ ? allocate(call.shape, dtype, request.input.device())
+                                  : request.input.new_empty(call.shape, dtype));
+    }
 
-    if (request.gathered != nullptr) {
-      results.push_back(merge_shards(call, results));
+    const bool merges = request.gathered != nullptr;
+    const Tensor state = !has_data_ ? state_without_data(call)
+                         : merges   ? merge_shards(call, results)
+                                    : fold_to_state(call, results);
+    if (merges) {
+      results.push_back(state);
       return signature_.answer(*stack, std::move(results));
     }
-    const Tensors folded = fold_shard(call, results, stack->back().toBool());
+    const Tensors folded = handed_over(call, results, state, stack->back().toBool());
     torch::jit::drop(*stack, signature_.count);
     stack->emplace_back(at::TensorList(folded).vec());
   }
@@ -102,6 +118,7 @@ class ShardKernel final : public c10::OperatorKernel {
  private:
   const Operator& op_;
   Signature signature_;
+  bool has_data_;
 };
 
 }  // namespace
@@ -135,11 +152,14 @@ void define_shard_steps(torch::Library& library, const Operator& op,
     arguments.insert(arguments.end(), ending.arguments().begin(), ending.arguments().end());
     const c10::FunctionSchema schema = ending.cloneWithArguments(std::move(arguments));
     library.def(c10::FunctionSchema(schema));
-    for (const Backend& backend : kBackends) {
-      library.impl(name.c_str(),
-                   torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunctor(
-                                                    std::make_unique<ShardKernel>(op, schema))));
-    }
+    const auto implement = [&](c10::DispatchKey key) {
+      auto kernel = std::make_unique<ShardKernel>(op, schema, key != c10::DispatchKey::Meta);
+      library.impl(
+          name.c_str(),
+          torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+    };
+    for (const Backend& backend : kBackends) implement(backend.key);
+    implement(c10::DispatchKey::Meta);
     return std::pair(name, schema);
   };
   define("_fold_", "bool summarises", "Tensor[]");

@@ -175,3 +175,27 @@ def test_a_sum_keeps_no_tensor_and_others_notice_changes():
 def test_out_has_no_gradient():
     with pytest.raises(RuntimeError, match=r"out=|not implemented"):
         lanefold.sum(torch.ones(3, requires_grad=True), out=torch.empty(())).backward()
+
+
+def test_a_batch_of_gradients_of_an_extreme_state():
+    x = torch.tensor([2.0, 1.0], requires_grad=True)
+    state = lanefold.cummax(x, 0, return_state=True)[-1]
+    (found,) = torch.autograd.grad(state, x, torch.tensor([1.0, 3.0]), is_grads_batched=True)
+    assert found.tolist() == [[1, 0], [3, 0]]
+
+
+@pytest.mark.parametrize("op", ["cumprod", "logcumsumexp"])
+def test_a_bool_initial_value_counts_as_a_number(op):
+    x = torch.rand(5000, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(getattr(lanefold, op)(x, 0, initial=one, exclusive=True).sum(), x)
+        for one in (torch.tensor(True), 1.0)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_an_exclusive_product_keeps_a_tiny_gradient_of_its_state():
+    x = torch.tensor([1e30, 1.0], requires_grad=True)
+    state = lanefold.cumprod(x, 0, exclusive=True, return_state=True)[1]
+    (found,) = torch.autograd.grad(state, x, state.new_tensor(1e-60))
+    assert found[1] == pytest.approx(1e-30, rel=1e-6, abs=0)

@@ -384,6 +384,46 @@ def test_values_and_gradients_over_the_whole_range():
     on_ranks(3, whole_range)
 
 
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return None
+
+
+def unusual_gradients():
+    first = dist.get_rank() == 0
+    for op in ("cumsum", "cumprod", "cummax"):
+        x = torch.ones(2, requires_grad=True)
+        result = as_list(getattr(lanefold.distributed, op)(x, 0))[0]
+        (result if first else _NoGradient.apply(result)).sum().backward()
+        assert x.grad.tolist() == ([0, 0] if not first else [1, 1] if op == "cummax" else [2, 1])
+
+    x = torch.ones(2, dtype=torch.complex64, requires_grad=True)
+    lanefold.distributed.cumsum(x, 0).backward(
+        x.new_tensor([1, 1 if first else complex(2, math.inf)])
+    )
+    assert x.grad[0] == complex(5 if first else 3, math.inf)
+
+    # The gradient of the first shard's state is below the range of float32.
+    x, last = torch.tensor([[1e30, 1, 1e-30, 1e-30, 1]]), torch.arange(5) == 4
+    check("cumprod", [2, 3], [x], 1, {"exclusive": True}, last.expand, rtol=1e-6, atol=0)
+
+    for op in ("cumprod", "logcumsumexp", "var", "prod"):
+        x = torch.ones(3, 2, device="meta", requires_grad=True)
+        with mock.patch.object(dist, "all_gather"):
+            result = getattr(lanefold.distributed, op)(x, 0, check=False)
+            (gradient,) = torch.autograd.grad(result.sum(), x)
+        assert (result.shape, gradient.shape) == (getattr(lanefold, op)(x, 0).shape, x.shape)
+
+
+def test_unusual_gradients_and_tensors_with_no_data():
+    on_ranks(2, unusual_gradients)
+
+
 def broadcast_gradients():
     x = torch.randn(200_000, 2)
     for op, dim in (("cumsum", 0), ("sum", 1), ("prod", 1), ("amax", 1), ("logsumexp", 1)):

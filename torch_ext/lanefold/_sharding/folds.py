@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lanefold._calls import as_tensor
@@ -28,6 +29,8 @@ def fold(
 
     The first of `dims` is sharded, unless `starts` says where the shard begins in each dim.
     """
+    if torch.compiler.is_dynamo_compiling():  # The steps take no symbolic sizes.
+        return torch.compiler.disable(fold)(row, ranks, x, dims, options, starts)
     if options.get("initial") is not None:
         options = options | {"initial": as_tensor(options["initial"])}
     flags = ("reverse", "exclusive") if row.is_scan else ("keepdim", "ignore_nan")
