@@ -52,6 +52,13 @@ def split_line(backend, op):
     return torch.randint(-1, 2, (length,), dtype=torch.float32), 0
 
 
+def sum_of_two_shards(x):
+    """Each of the two shards is `x`."""
+    ops = torch.ops.lanefold
+    gathered = [torch.stack([part] * 2) for part in ops._fold_sum(x, [0], summarises=False)]
+    return ops._merge_sum(x, [0], gathered=gathered, place=0, groups=[])[0]
+
+
 @pytest.mark.parametrize(("op", "dtype", "layout"), CASES, ids=str)
 def test_kernel(backend, op, dtype, layout):
     check(backend, op, *lay_out(layout, op, dtype, backend.long))
@@ -68,6 +75,10 @@ def test_several_launches(backend, op):
     with backend.context(forward_progress=False):
         result = backend.run(op, x, dim)
     assert_equal(result, getattr(torch, op)(x, dim))
+
+
+def test_merging_states(backend):
+    assert sum_of_two_shards(backend.put(torch.arange(100.0))).item() == 9900
 
 
 def test_empty_segments(backend):
@@ -107,6 +118,7 @@ def test_these_calls_reach_every_kernel(backend):
             run(backend, op, *small_integers(op))
         x, dim, options = empty_segments()
         run(backend, "cumsum", x, dim, **options, return_state=True)
+        sum_of_two_shards(backend.put(torch.ones(100)))
     with watching(backend, names, forward_progress=False):
         for op in SCAN_AND_REDUCTION:
             run(backend, op, *split_line(backend, op))

@@ -157,7 +157,11 @@ std::vector<double> draw(Fold fold, Dtype dtype, i64 count) {
   return values;
 }
 
-bool check(Fold fold, Dtype dtype, Shape shape) {
+bool check(Fold solved, Dtype dtype, Shape shape) {
+  // The scans for shards must give what the plain ones do.
+  const Fold fold = solved == Fold::kScaledCumprod      ? Fold::kCumprod
+                    : solved == Fold::kScaledRecurrence ? Fold::kRecurrence
+                                                        : solved;
   const bool scan = plan::job_of(fold) == plan::Job::kScan;
   const i64 count = shape.outer * shape.length * shape.inner;
   const i64 result_length = scan ? shape.length : 1;
@@ -169,7 +173,7 @@ bool check(Fold fold, Dtype dtype, Shape shape) {
       plan::is_floating(dtype))
     return false;
 
-  plan::Problem problem{fold, dtype};
+  plan::Problem problem{solved, dtype};
   const cpu::InstructionSet& set = cpu::instruction_set();
   problem.dtype = (scan ? set.scan : set.reduce)(fold, dtype, false).dtype;
   const bool pair = (plan::describe(fold, dtype).laws & kIndexed) != 0 || fold == Fold::kMoments ||
