@@ -8,8 +8,8 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from tests.sharding.test_distributed import as_list, draw
 from tests.support.ranks import on_ranks
+from tests.support.shards import as_list, draw
 
 pytestmark = pytest.mark.slow
 

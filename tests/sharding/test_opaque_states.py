@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests.emulator import emulate
-from tests.sharding.test_distributed import as_list, check, draw
 from tests.support.inputs import REDUCTIONS
 from tests.support.ranks import on_ranks
+from tests.support.shards import as_list, check, draw
 
 ops = torch.ops.lanefold
 LENGTHS = [700, 0, 1, 299]
