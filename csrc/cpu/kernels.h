@@ -54,6 +54,7 @@ struct Kernels {
   int state_bytes;
   int index_bytes;
   int laws;
+  int traits;
   int narrow_columns;                   // the most columns that `kNarrow` takes
   int short_row;                        // the longest row that is quicker to fold transposed
   plan::PerOperand<plan::Dtype> dtype;  // what the loops read and write

@@ -58,8 +58,8 @@ const Kernels& choose_kernels(const plan::Problem& problem, bool by_segment, boo
       find(fold_of(problem), problem.element, wrapped && problem.program == nullptr);
   // Opaque states are merged across calls of any total length, so they need a 64-bit index.
   const bool outgrown =
-      ((kernels.laws & (kIndexed | kScaled)) || problem.counts) && kernels.index_bytes == 4 &&
-      (problem.length() > plan::narrow_index_reach(kernels.laws) || problem.opaque != 0);
+      ((kernels.traits & (kIndexed | kScaled)) || problem.counts) && kernels.index_bytes == 4 &&
+      (problem.length() > plan::narrow_index_reach(kernels.traits) || problem.opaque != 0);
   const Dtype wide = plan::is_floating(problem.element) ? Dtype::kDouble : Dtype::kLong;
   if (problem.program == nullptr) return outgrown ? find(problem.fold, wide, wrapped) : kernels;
   // All of a program's values must have lanes as wide as the monoid's.
@@ -92,7 +92,7 @@ Partition::Partition(const plan::Problem& problem)
                                          : std::clamp(length * problem.inner() / 8, kChunkElements,
                                                       4 * kChunkElements);
   const i64 least = std::max({elements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
-  const bool serial = ((kernels.laws & kSerial) && problem.is_scan()) || is_one_chunk_of_many();
+  const bool serial = ((kernels.traits & kSerial) && problem.is_scan()) || is_one_chunk_of_many();
   chunk = serial ? length : round_up(ceil_div(length, ceil_div(length, least)), kWholeRuns);
   chunks = ceil_div(length, chunk);
   choose_across();
@@ -170,9 +170,9 @@ void Partition::choose_groups() {
   groups_across_ = ceil_div(across.size, most);
   const bool few = threads > 1 && outers * groups_across_ < kGroupsPerThread * threads;
   const i64 row_bytes = across.size * plan::size_of(problem.dtype[scan ? kFirst : problem.lead]);
-  const i64 least = !scan                      ? kMinRowBytes / 4
-                    : (kernels.laws & kSerial) ? kMinRowBytes / 2
-                                               : kMinRowBytes;
+  const i64 least = !scan                        ? kMinRowBytes / 4
+                    : (kernels.traits & kSerial) ? kMinRowBytes / 2
+                                                 : kMinRowBytes;
   const i64 finest = problem.columns ? std::max<i64>(row_bytes / least, 1) : across.size;
   const bool wide = problem.columns && finest >= threads;
   split = few && !scan && chunks >= (wide ? kGroupsPerThread : 1) * threads;

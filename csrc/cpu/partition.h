@@ -65,7 +65,7 @@ class Partition {
 
   // Whether a row that fits one block is scanned with no state in memory.
   bool rows_stand_alone() const {
-    return problem.is_scan() && !columns && problem.axis.rank() == 1 && !problem.has(kWeight) &&
+    return problem.is_scan() && !columns && problem.axis.rank() == 1 && problem.ahead == 0 &&
            !problem.has(kSeed) && !problem.has(kState);
   }
 

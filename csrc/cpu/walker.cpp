@@ -50,10 +50,8 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
     const i64 run = problem_.axis.back().size;
     count = std::min(count, run - begin % run);
   }
-  // An adjoint reads weights one position ahead, so the last position, with none, is its own block.
-  const i64 weights = begin + (kernels_.laws & kAdjoint ? 1 : 0);
-  const bool weighted = problem_.has(kWeight) && weights < partition_.length;
-  if (weighted) count = std::min(count, partition_.length - weights);
+  // An input that is read ahead has nothing for the last position, so that gets a block to itself.
+  if (problem_.ahead != 0) count = std::clamp<i64>(partition_.length - 1 - begin, 1, count);
 
   block_.position = begin;
   block_.layers = group.layers;
@@ -61,14 +59,13 @@ i64 Walker::read(const Group& group, i64 begin, i64 end) {
   block_.width = partition_.columns ? group.lines : count;
   const i64 place = place_of(begin, count);
   for (int k = 0; k < problem_.inputs; ++k) {
-    block_.plane[plan::input_operand(k)] = input(plan::input_operand(k), group, place, count);
+    const Operand operand = plan::input_operand(k);
+    const i64 first = begin + (problem_.is_ahead(operand) ? 1 : 0);
+    block_.plane[operand] = problem_.has(operand) && first < partition_.length
+                                ? input(operand, group, place_of(first, count), count)
+                                : constant_plane(kZero);
   }
-  if (kernels_.laws & kGated) block_.plane[kGain] = input(kGain, group, place, count);
-  if (kernels_.laws & kWeighted) {
-    block_.plane[kWeight] =
-        weighted ? input(kWeight, group, place_of(weights, count), count) : constant_plane(kZero);
-  }
-  if (kernels_.laws & (kMasked | kSegmented)) {
+  if (kernels_.traits & (kMasked | kSegmented)) {
     block_.plane[kFlags] = problem_.has(kFlags) ? input(kFlags, group, place, count)
                            : problem_.is_scan() ? heads(place, count)
                                                 : constant_plane(kTrue);

@@ -14,8 +14,8 @@ constexpr const char* kKernelNames[] = {LF_KERNELS(LF_SECOND_WORD)};
 constexpr const char* kDtypeNames[] = {LF_DTYPES(LF_FIRST_WORD)};
 #undef LF_FIRST_WORD
 #undef LF_SECOND_WORD
-constexpr const char* kOperandNames[] = {"Input",  "First", "Second", "State",  "Gain",
-                                         "Weight", "Flags", "Seed",   "Offsets"};
+constexpr const char* kOperandNames[] = {"Input", "First", "Second", "State",
+                                         "Flags", "Seed",  "Offsets"};
 constexpr const char* kAccessNames[] = {"kAbsent", "kAlong",    "kAcross",    "kFlat", "kUnaligned",
                                         "kDirect", "kConstant", "kImmediate", "kEnds", "kOpaque"};
 constexpr const char* kImageNames[] = {"kPaddedRows", "kWideColumns", "kDense"};
@@ -31,10 +31,16 @@ constexpr const char* kProgramLibrary =
     ;
 
 std::string port(const plan::KernelSpec& spec, Operand operand) {
-  const std::string which = operand < kMoreResults ? std::string("k") + kOperandNames[operand]
-                                                   : "Operand(" + std::to_string(operand) + ")";
+  const std::string which = operand < kMoreInputs ? std::string("k") + kOperandNames[operand]
+                                                  : "Operand(" + std::to_string(operand) + ")";
   return std::string("Port<") + name_of(spec.dtype[operand]) + ", " + which + ", " +
-         name(kAccessNames, spec.access[operand]) + ", " + std::to_string(spec.pack[operand]) + ">";
+         name(kAccessNames, spec.access[operand]) + ", " + std::to_string(spec.pack[operand]) +
+         ((spec.ahead >> operand & 1) != 0 ? ", true>" : ">");
+}
+
+// Merging opaque states reads no element, and so needs no program.
+bool takes_program(const plan::KernelSpec& spec) {
+  return (spec.program != nullptr || spec.inputs > 1) && spec.kernel != plan::Kernel::kMergeStates;
 }
 
 // See kernels/program.h.
@@ -44,9 +50,7 @@ std::string port_or_ports(const plan::KernelSpec& spec, Operand operand) {
     for (int k = 0; k < count; ++k) list.append(k > 0 ? ", " : "").append(port(spec, nth(k)));
     return "Ports<" + list + ">";
   };
-  if (spec.program != nullptr && operand == kInput) {
-    return ports(plan::input_operand, static_cast<int>(spec.program->inputs.size()));
-  }
+  if (operand == kInput && takes_program(spec)) return ports(plan::input_operand, spec.inputs);
   if (!is_own(spec.fold) || operand == kFlags || operand == kOffsets) return port(spec, operand);
   if (operand == kSeed || operand == kState) return "Packed<" + port(spec, operand) + ">";
   return ports(plan::result_operand, operand == kFirst ? spec.program->results : 0);
@@ -63,7 +67,7 @@ std::string entry_source(const plan::KernelSpec& spec) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
   const plan::Program* program = spec.program;
-  out << std::boolalpha << (program != nullptr ? kProgramLibrary : "")
+  out << std::boolalpha << (program != nullptr || takes_program(spec) ? kProgramLibrary : "")
       << "using namespace lanefold;\n"
       << (program != nullptr ? program->source : "") << "struct Config {\n";
   const auto alias = [&](const std::string& alias, const std::string& type) {
@@ -73,17 +77,17 @@ std::string entry_source(const plan::KernelSpec& spec) {
     out << "  LF_CONST " << type << " k" << constant << " = " << value << ";\n";
   };
 
-  if (program != nullptr) alias("Program", "UserProgram");
+  if (takes_program(spec)) alias("Program", program != nullptr ? "UserProgram" : "Zip");
   alias("Element", name_of(spec.element));
   alias("Index", spec.wide_index ? "i64" : "i32");
   alias("Fold", is_own(spec.fold)
                     ? "Own<Program, ScalarLanes, Index>"
                     : std::string("Monoids<Element, GpuTarget<Index>>::") + name_of(spec.fold));
   out << "  using Monoid = Wrapped<Fold, " << spec.masked << ", " << spec.segmented << ">;\n";
-  for (const Operand operand : plan::operands_of(nullptr)) {
+  for (const Operand operand : plan::operands_of(nullptr, 1)) {
     alias(kOperandNames[operand], port_or_ports(spec, operand));
   }
-  const size_t operands = plan::operands_of(program).size();
+  const size_t operands = plan::operands_of(program, spec.inputs).size();
   constant("int", "Operands", operands);
   constant("int", "Numbers", program != nullptr ? program->numbers.size() : 0);
   constant("Schedule", "Schedule", name(kScheduleNames, spec.schedule));

@@ -12,12 +12,14 @@ template <class C>
 using Args = Arguments<C::kOperands, C::kNumbers, C::kKeptRank, C::kAxisRank>;
 
 // How a kernel reaches one operand: its element type, its `Access`, and N elements to a pack.
-template <class T, Operand kItsOperand, Access kItsAccess, int N>
+// A scan reads an input that is `kAhead` one position further on, and as zero at the last position.
+template <class T, Operand kItsOperand, Access kItsAccess, int N, bool kIsAhead = false>
 struct Port {
   using Type = T;
   LF_CONST Operand kOperand = kItsOperand;
   LF_CONST Access kAccess = kItsAccess;
   LF_CONST int kPack = N;
+  LF_CONST bool kAhead = kIsAhead;
   LF_CONST bool kPresent = kAccess != kAbsent;
   LF_CONST bool kStaged = kAccess == kAlong || kAccess == kAcross || kAccess == kFlat;
 };

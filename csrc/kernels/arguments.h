@@ -11,16 +11,14 @@ enum Operand : int {
   kInput,
   kFirst,  // the first result
   kSecond,
-  kState,   // a scan's last carry, unrounded
-  kGain,    // of a recurrence
-  kWeight,  // of an adjoint, which reads it one position ahead
-  kFlags,   // the heads of a scan's segments, or the elements that a reduction keeps
-  kSeed,    // the initial value
+  kState,  // a scan's last carry, unrounded
+  kFlags,  // the heads of a scan's segments, or the elements that a reduction keeps
+  kSeed,   // the initial value
   kOffsets,
-  // Only a user's program has the operands that follow.
-  kMoreResults,
-  kMoreInputs = kMoreResults + 6,
-  kOperands = kMoreInputs + 11
+  // Only a fold with a program has the operands that follow.
+  kMoreInputs,
+  kMoreResults = kMoreInputs + 11,
+  kOperands = kMoreResults + 6
 };
 
 // How a kernel reaches an operand.
@@ -86,8 +84,8 @@ struct Geometry {
   i64 variant;
   i64 counts;
 
-  // The bytes of a gain or a seed that is `kImmediate`.
-  i64 gain[2];
+  // The bytes of an input and of a seed that are `kImmediate`.
+  i64 input[2];
   i64 seed[2];
 };
 

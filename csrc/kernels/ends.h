@@ -58,7 +58,7 @@ struct Carry {
   static LF_FN State load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
                           Index segment) {
     if (!P::kPresent) return M::identity();
-    return seeded<M>(End<C, P>::load(buffers, args, line, segment));
+    return Stepper<M>::of_initial(End<C, P>::load(buffers, args, line, segment));
   }
 
   // Stores the finished values of N adjacent lines.

@@ -17,9 +17,8 @@ struct Spot {
 template <class C, class P, class S>
 struct NumberedPacks {
   static LF_FN Spot at(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 line, u32 position) {
-    return {line < tile.lines && position < Tile<C>::positions_of(args, tile, P::kOperand),
-            Tile<C>::offset(args, tile, P::kOperand, line, position),
-            S::slot(args, tile, line, position)};
+    return {line < tile.lines && position < positions_in<P>(args, tile),
+            offset_in<P>(args, tile, line, position), S::slot(args, tile, line, position)};
   }
 
   static LF_FN Spot spot(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 tid, u32 turn) {
@@ -84,7 +83,7 @@ struct SpacedPacks {
     const u32 position = kRows ? (tid & (team_of<C>(args.geometry) - 1)) * P::kPack +
                                      (C::kReverse ? P::kPack - 1 : 0)
                                : tid / kPerRow;
-    const u32 positions = line < tile.lines ? Tile<C>::positions_of(args, tile, P::kOperand) : 0;
+    const u32 positions = line < tile.lines ? positions_in<P>(args, tile) : 0;
     return {line, position, S::slot(args, tile, line, position),
             static_cast<int>(positions - position)};
   }
@@ -181,7 +180,7 @@ struct Mover {
     if (P::kAccess == kFlat) return move_stretch<Way>(args, tile, data, slots, tid);
     if (Spaced::suit(args.geometry)) {
       const Spaced packs = Spaced::of_line(args, tile, tid);
-      const i64 offset = Tile<C>::offset(args, tile, P::kOperand, packs.line, packs.position);
+      const i64 offset = offset_in<P>(args, tile, packs.line, packs.position);
       return move_spaced<Way>(args, tile, data + offset, slots, packs);
     }
     LF_UNROLL

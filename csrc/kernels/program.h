@@ -1,5 +1,5 @@
-// Lets the kernels take a user's program. Its tensors act as one operand whose element is a tuple,
-// so each template that reaches an operand is specialised here to reach every tensor.
+// Lets the kernels take a program. Its tensors act as one operand whose element is a tuple, so
+// each template that reaches an operand is specialised here to reach every tensor.
 #pragma once
 
 #include "kernels/reduce.h"
@@ -18,10 +18,10 @@ namespace lanefold {
 // Which of a program's inputs or results a port is for.
 template <class P>
 struct Ordinal {
-  LF_CONST int kValue = P::kOperand >= kMoreInputs    ? P::kOperand - kMoreInputs + 1
-                        : P::kOperand >= kMoreResults ? P::kOperand - kMoreResults + 2
-                        : P::kOperand == kSecond      ? 1
-                                                      : 0;
+  LF_CONST int kValue = P::kOperand >= kMoreResults  ? P::kOperand - kMoreResults + 2
+                        : P::kOperand >= kMoreInputs ? P::kOperand - kMoreInputs + 1
+                        : P::kOperand == kSecond     ? 1
+                                                     : 0;
 };
 
 // The ports of a program's inputs or results. An empty list stands for an absent operand.
@@ -83,6 +83,16 @@ struct Stage<C, Ports<Q...>, T> {
   using Part = SharedField<Ordinal<P>::kValue, Shared>;
 };
 
+template <class C, class T, Operand kResult, Access kAccess, int N, class... Q>
+struct Host<C, Ports<Q...>, Port<T, kResult, kAccess, N>> {
+  LF_CONST int kIndex = kResult == kSecond && sizeof...(Q) > 1 ? 1 : 0;
+  using Shared = typename Stage<C, Ports<Q...>>::Shared;
+  using Type = Stage<C, typename Field<kIndex, Tuple<Q...>>::Type>;
+  static LF_FN LF_SHARED typename Type::Shared& of(LF_SHARED Shared& stages) {
+    return SharedField<kIndex, Shared>::of(stages);
+  }
+};
+
 template <class C, class S, class... P>
 struct Mover<C, Ports<P...>, S> {
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
@@ -119,8 +129,12 @@ struct Strand<C, Ports<P...>, S, T> {
   static LF_FN Array<Value, N> read(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                                     Seat seat, int k, int count,
                                     LF_SHARED const typename S::Shared& stage) {
+    // A user's map takes each input in its own dtype.
+    constexpr bool kCasts = Same<typename C::Program, Zip>::kValue;
     return zip<Element, Value, N>(
-        args, Reader<C, P>::template read<typename P::Type, Held<typename P::Type>, N>(
+        args, Reader<C, P>::template read<
+                  Either<kCasts, Element, typename P::Type>,
+                  Either<kCasts, typename C::Monoid::Value, Held<typename P::Type>>, N>(
                   buffers, args, tile, seat, k, count, S::template Part<P>::of(stage))...);
   }
 

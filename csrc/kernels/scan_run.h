@@ -14,38 +14,35 @@ template <class C>
 struct Stages {
   using M = typename C::Monoid;
   using SecondSlot =
-      Either<(M::kLaws & kIndexed) != 0, typename C::Index, typename C::Second::Type>;
+      Either<(M::kTraits & kIndexed) != 0, typename C::Index, typename C::Second::Type>;
   using None = Port<u8, kOffsets, kAbsent, 1>;
   using Input = Stage<C, typename C::Input>;
-  using Gain = Stage<C, typename C::Gain>;
+  using FirstHost = Host<C, typename C::Input, typename C::First>;
+  using SecondHost = Host<C, typename C::Input, typename C::Second>;
   using OwnFirst = Stage<C, Either<C::kFirstInPlace, None, typename C::First>>;
   using OwnSecond = Stage<C, Either<C::kSecondInPlace, None, typename C::Second>, SecondSlot>;
-  using First = Either<C::kFirstInPlace, Input, OwnFirst>;
-  using Second = Either<C::kSecondInPlace, Gain, OwnSecond>;
+  using First = Either<C::kFirstInPlace, typename FirstHost::Type, OwnFirst>;
+  using Second = Either<C::kSecondInPlace, typename SecondHost::Type, OwnSecond>;
 
   typename Input::Shared input;
-  typename Gain::Shared gain;
-  typename Stage<C, typename C::Weight>::Shared weight;
   typename Stage<C, typename C::Flags>::Shared flags;
   typename OwnFirst::Shared own_first;
   typename OwnSecond::Shared own_second;
 
   static LF_FN LF_SHARED typename First::Shared& first(LF_SHARED Stages& s) {
     using Pointer = LF_SHARED typename First::Shared*;
-    return C::kFirstInPlace ? *reinterpret_cast<Pointer>(&s.input)
+    return C::kFirstInPlace ? *reinterpret_cast<Pointer>(&FirstHost::of(s.input))
                             : *reinterpret_cast<Pointer>(&s.own_first);
   }
   static LF_FN LF_SHARED typename Second::Shared& second(LF_SHARED Stages& s) {
     using Pointer = LF_SHARED typename Second::Shared*;
-    return C::kSecondInPlace ? *reinterpret_cast<Pointer>(&s.gain)
+    return C::kSecondInPlace ? *reinterpret_cast<Pointer>(&SecondHost::of(s.input))
                              : *reinterpret_cast<Pointer>(&s.own_second);
   }
 
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                          LF_SHARED Stages& s, u32 tid) {
     Loader<C, typename C::Input>::load(buffers, args, tile, s.input, tid);
-    Loader<C, typename C::Gain>::load(buffers, args, tile, s.gain, tid);
-    Loader<C, typename C::Weight>::load(buffers, args, tile, s.weight, tid);
     Loader<C, typename C::Flags>::load(buffers, args, tile, s.flags, tid);
   }
 
@@ -69,7 +66,7 @@ struct ScanRun {
   using Value = typename M::Value;
   using State = typename M::State;
   using Index = typename C::Index;
-  using Step = Item<Value, Index>;
+  using Step = ItemOf<M>;
   using Shown = decltype(M::finish(State{}, Finish<Value>{}));
   LF_CONST bool kByOffsets = C::Offsets::kPresent;
   LF_CONST bool kSeedsSegments = kByOffsets && C::Seed::kPresent;
@@ -108,28 +105,19 @@ struct ScanRun {
   template <int N>
   static LF_FN Array<Step, N> items(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                                     LF_SHARED const Stages<C>& s, ScanRun run, int k) {
-    using Element = typename C::Element;
-    const auto x = read<typename C::Input, Element, Value, N>(buffers, args, run, k, s.input);
-    const auto gain = read<typename C::Gain, Element, Value, N>(buffers, args, run, k, s.gain);
-    const auto weight =
-        read<typename C::Weight, Element, Value, N>(buffers, args, run, k, s.weight);
+    const auto x = read<typename C::Input, typename C::Element, typename Stepper<M>::Element, N>(
+        buffers, args, run, k, s.input);
     const auto flag = read<typename C::Flags, boolean, Index, N>(buffers, args, run, k, s.flags);
     const u32 heads = static_cast<u32>(run.borders.heads >> k);
-    constexpr bool kMasks = (M::kLaws & kMasked) != 0 && C::Flags::kPresent;
+    constexpr bool kMasks = (M::kTraits & kMasked) != 0 && C::Flags::kPresent;
 
     Array<Step, N> items;
     LF_UNROLL
     for (int b = 0; b < N; ++b) {
-      const Index at = position(run) + k + b;
-      const Index weight_at = at + (Tile<C>::lies_ahead(kWeight) ? 1 : 0);
-      items.at[b] = {
-          x.at[b],
-          at,
-          gain.at[b],
-          choose(weight_at < static_cast<Index>(args.geometry.length), weight.at[b], Value{}),
-          unless_ignored(kMasks ? flag.at[b] : 1, x.at[b], C::kIgnoresNan),
-          kByOffsets ? static_cast<Index>(heads >> b & 1) : flag.at[b],
-          Ends<C>::how(args).parameter};
+      items.at[b] = {x.at[b], position(run) + k + b,
+                     unless_ignored(kMasks ? flag.at[b] : 1, x.at[b], C::kIgnoresNan),
+                     kByOffsets ? static_cast<Index>(heads >> b & 1) : flag.at[b],
+                     Ends<C>::how(args).parameter};
     }
     return items;
   }
@@ -260,7 +248,7 @@ struct ScanRun {
     return second;
   }
   static LF_FN Index reported(Index second, Index length) {
-    return C::kReverse && (M::kLaws & kIndexed) != 0 ? mirrored(second, length) : second;
+    return C::kReverse && (M::kTraits & kIndexed) != 0 ? mirrored(second, length) : second;
   }
 };
 

@@ -71,6 +71,15 @@ struct Stage {
   }
 };
 
+// The stage of the input P, which the result R may overwrite.
+template <class C, class P, class R>
+struct Host {
+  using Type = Stage<C, P>;
+  static LF_FN LF_SHARED typename Type::Shared& of(LF_SHARED typename Type::Shared& stage) {
+    return stage;
+  }
+};
+
 // Reads and writes a thread's run of one operand, N elements at a time. The stage S holds T.
 template <class C, class P, class S, class T = typename P::Type>
 struct Strand {
@@ -92,7 +101,7 @@ struct Strand {
     const int step = S::step(args.geometry);
     const i64 stride = args.axis[0].stride[P::kOperand];
     return {static_cast<int>(S::slot(args, tile, seat.line, seat.first)) + (k + lane(0)) * step,
-            step, Tile<C>::offset(args, tile, P::kOperand, seat.line, seat.first + k),
+            step, offset_in<P>(args, tile, seat.line, seat.first + k),
             C::kReverse ? -stride : stride};
   }
 
@@ -106,9 +115,9 @@ struct Strand {
     LF_GLOBAL const T* from = data_of<P>(buffers);
     Pack<T, kWide> pack{};
     if (P::kAccess == kImmediate)
-      pack.words = words_of(args.geometry.gain[0], args.geometry.gain[1]);
+      pack.words = words_of(args.geometry.input[0], args.geometry.input[1]);
     if (P::kAccess == kConstant && seat.count > 0) {
-      pack = Pack<T, kWide>::load(from + Tile<C>::offset(args, tile, P::kOperand, seat.line, 0));
+      pack = Pack<T, kWide>::load(from + offset_in<P>(args, tile, seat.line, 0));
     }
     const Places at = places(args, tile, seat, k);
     LF_UNROLL
@@ -125,6 +134,13 @@ struct Strand {
       }
       LF_UNROLL
       for (int j = 0; j < kWide; ++j) values.at[b + j] = element_of<Element, Value>(pack, lane(j));
+    }
+    using Index = typename C::Index;
+    const Index next = tile.position + static_cast<Index>(seat.first) + k + 1;
+    LF_UNROLL
+    for (int b = 0; b < (P::kAhead ? N : 0); ++b) {
+      values.at[b] =
+          choose(next + b < static_cast<Index>(args.geometry.length), values.at[b], Value{});
     }
     return values;
   }

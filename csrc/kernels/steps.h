@@ -10,9 +10,7 @@ template <class M>
 struct SureSteps {
   using State = typename M::State;
 
-  static LF_FN State append(State state, Item<typename M::Value, typename M::Index> item) {
-    return Stepper<M>::append(state, item);
-  }
+  static LF_FN State append(State state, ItemOf<M> item) { return Stepper<M>::append(state, item); }
   // Whether a state is right, in a batch that began at `start`. If not, the batch is redone.
   static LF_FN bool is_sound(State /*state*/, State /*start*/) { return true; }
   // The state to pass to the next batch.

@@ -60,24 +60,22 @@ struct Tile {
     const int rest = static_cast<int>(tile.positions - first);
     return {line, first, line < tile.lines ? smaller(larger(rest, 0), items(geometry)) : 0};
   }
-
-  static LF_FN bool lies_ahead(Operand operand) {
-    return operand == kWeight && (C::Monoid::kLaws & kAdjoint) != 0;
-  }
-
-  // Where an operand has the element at this line and position of the tile.
-  static LF_FN i64 offset(LF_CONSTANT Args<C>& args, Tile tile, Operand operand, u32 line,
-                          u32 position) {
-    if (lies_ahead(operand)) ++position;
-    return line_offset<C>(args, operand, tile.line + static_cast<Index>(line)) +
-           position_offset<C>(args, operand, tile.position + static_cast<Index>(position));
-  }
-
-  // How many of the tile's positions an operand has. One that is read ahead lacks the line's last.
-  static LF_FN u32 positions_of(LF_CONSTANT Args<C>& args, Tile tile, Operand operand) {
-    const bool ends = tile.position + static_cast<Index>(tile.positions) == args.geometry.length;
-    return tile.positions - (lies_ahead(operand) && ends ? 1 : 0);
-  }
 };
+
+// Where the operand of port P has the element at this line and position of a tile.
+template <class P, class C>
+LF_FN i64 offset_in(LF_CONSTANT Args<C>& args, Tile<C> tile, u32 line, u32 position) {
+  using Index = typename C::Index;
+  return line_offset<C>(args, P::kOperand, tile.line + static_cast<Index>(line)) +
+         position_offset<C>(args, P::kOperand,
+                            tile.position + static_cast<Index>(position + (P::kAhead ? 1 : 0)));
+}
+
+// How many of a tile's positions the operand of port P has.
+template <class P, class C>
+LF_FN u32 positions_in(LF_CONSTANT Args<C>& args, Tile<C> tile) {
+  const auto end = tile.position + static_cast<typename C::Index>(tile.positions);
+  return tile.positions - (P::kAhead && end == args.geometry.length ? 1 : 0);
+}
 
 }  // namespace lanefold

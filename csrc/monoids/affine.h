@@ -1,5 +1,5 @@
-// Linear recurrences, h -> gain h + x from h = 0, as the composition of affine maps. A number N is
-// real or a `Pair`.
+// Linear recurrences, h -> gain h + term from h = 0, as the composition of affine maps. A number N
+// is real or a `Pair`.
 #pragma once
 
 #include "monoids/complex.h"
@@ -48,12 +48,15 @@ LF_FN Pair<V> conjugate(Pair<V> z) {
   return {z.x, -z.y};
 }
 
+// The fields of a recurrence's element. Only the monoids that serve derivatives have a third.
+enum : int { kTerm, kGain, kThird };
+
 // Two ways to hold a product of gains. A plain product could overflow along a line, so the CPU's
 // running state drops it. A scaled product is kept, and can be handed to another shard.
 template <class N, class I>
 struct PlainGain {
   using State = N;
-  LF_CONST int kLaws = kSerial;
+  LF_CONST int kTraits = kSerial;
   static LF_FN N lift(N gain) { return gain; }
   static LF_FN N combine(N a, N b) { return times(a, b); }
   static LF_FN N apply(N gain, N h, N bias) { return times_plus(gain, h, bias); }
@@ -64,7 +67,7 @@ template <class V, class I>
 struct ScaledGain {
   using Product = ScaledProduct<V, I, false>;
   using State = typename Product::State;
-  LF_CONST int kLaws = kScaled | kSerial;
+  LF_CONST int kTraits = kScaled | kSerial;
   static LF_FN State settled(State gain) { return gain; }
   static LF_FN State lift(V gain) { return Product::lift(gain, I{}); }
   static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
@@ -77,7 +80,7 @@ template <class V, class I>
 struct ScaledGain<Pair<V>, I> {
   using Product = ComplexProduct<V, I, V>;
   using State = typename Product::State;
-  LF_CONST int kLaws = kScaled | kSerial;
+  LF_CONST int kTraits = kScaled | kSerial;
   static LF_FN State settled(State gain) { return gain; }
   static LF_FN State lift(Pair<V> gain) { return Product::lift(gain, I{}); }
   static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
@@ -87,7 +90,7 @@ struct ScaledGain<Pair<V>, I> {
 };
 
 // With `kIsAdjoint` this is a recurrence's backward pass. It carries u = conj(gain) g, where
-// g = u + x is the gradient of h, and so needs no gain but the one at its own position.
+// g = u + term is the gradient of h, and so needs no gain but the one at its own position.
 template <class N, class I, class Gain, bool kIsAdjoint>
 struct Affine {
   using Value = N;
@@ -96,7 +99,8 @@ struct Affine {
     typename Gain::State gain;
     N bias;
   };
-  LF_CONST int kLaws = Gain::kLaws | kGated | (kIsAdjoint ? kWeighted | kAdjoint : 0);
+  LF_CONST int kLaws = 0;
+  LF_CONST int kTraits = Gain::kTraits | (kIsAdjoint ? kTwoValues | kHeadLast : 0);
 
   static LF_FN State identity() { return {Gain::lift(number(1, N{})), N{}}; }
   static LF_FN State combine(State a, State b) {
@@ -107,14 +111,15 @@ struct Affine {
   static LF_FN State settled(State s) { return {Gain::settled(s.gain), s.bias}; }
   // No product of a vector's gains may underflow. Half of the exponent range is left for those
   // products to grow in, and half for the elements that they multiply.
-  template <int kCount>
-  static LF_FN auto regroupable(Item<N, I> item) -> decltype(I{} == I{}) {
+  template <int kCount, class Element>
+  static LF_FN auto regroupable(Item<Element, I> item) -> decltype(I{} == I{}) {
     constexpr int kHalf = Number<N>::kBias / 2;
     constexpr int kShare = (kHalf - 8) / (kCount * Parts<N>::kCount);
     constexpr int kLeast = (Number<N>::kBias - 1) / (kCount * Parts<N>::kCount);
-    const Part<N> gain = binade(item.gain);
+    const Part<N> gain = binade(at<kGain>(item.x));
     const auto moderate = gain >= two_to<Part<N>>(-kLeast) && gain < two_to<Part<N>>(kShare);
-    return (moderate || is_zero(item.gain)) && binade(item.x) < two_to<Part<N>>(kHalf);
+    return (moderate || is_zero(at<kGain>(item.x))) &&
+           binade(at<kTerm>(item.x)) < two_to<Part<N>>(kHalf);
   }
 };
 
@@ -122,28 +127,34 @@ struct Affine {
 template <class N, class I, class Gain, bool kIsAdjoint>
 struct Stepper<Affine<N, I, Gain, kIsAdjoint>> {
   using State = typename Affine<N, I, Gain, kIsAdjoint>::State;
+  using Element = Either<kIsAdjoint, Tuple<N, N, N>, Tuple<N, N>>;
 
-  static LF_FN State lift(Item<N, I> item) {
-    if (!kIsAdjoint) return {Gain::lift(item.gain), item.x};
-    const N gain = conjugate(item.gain);
-    return {Gain::lift(gain), choose(item.head != 0, N{}, times(gain, item.x))};
+  static LF_FN N gain_of(Item<Element, I> item) {
+    if (kIsAdjoint) return conjugate(at<kGain>(item.x));
+    return at<kGain>(item.x);
   }
-  static LF_FN State append(State s, Item<N, I> item) {
+  static LF_FN State of_initial(N h) { return {Gain::lift(number(1, N{})), h}; }
+  static LF_FN State lift(Item<Element, I> item) {
+    const N term = at<kTerm>(item.x);
+    if (!kIsAdjoint) return {Gain::lift(gain_of(item)), term};
+    return {Gain::lift(gain_of(item)), choose(item.head != 0, N{}, times(gain_of(item), term))};
+  }
+  static LF_FN State append(State s, Item<Element, I> item) {
     const State next = lift(item);
-    if (kIsAdjoint) item.gain = conjugate(item.gain);
-    return {Gain::combine(s.gain, next.gain), times_plus(item.gain, s.bias, next.bias)};
+    return {Gain::combine(s.gain, next.gain), times_plus(gain_of(item), s.bias, next.bias)};
   }
 };
 
-// An adjoint writes the gradients of x and of the gain. `weight` is the h that the gain multiplied.
+// An adjoint writes the gradients of the term and of the gain. Its third input is the h that the
+// gain multiplied.
 template <class N, class I, class Gain>
 struct Display<Affine<N, I, Gain, true>> {
-  using State = typename Affine<N, I, Gain, true>::State;
+  using M = Affine<N, I, Gain, true>;
 
-  static LF_FN State before(State s, Item<N, I> /*item*/) { return s; }
-  static LF_FN Results<N> results(State s, Item<N, I> item) {
-    const N gradient = s.bias + item.x;
-    return {gradient, choose(item.head != 0, N{}, times(gradient, conjugate(item.weight)))};
+  static LF_FN typename M::State before(typename M::State s, ItemOf<M> /*item*/) { return s; }
+  static LF_FN Results<N> results(typename M::State s, ItemOf<M> item) {
+    const N gradient = s.bias + at<kTerm>(item.x);
+    return {gradient, choose(item.head != 0, N{}, times(gradient, conjugate(at<kThird>(item.x))))};
   }
 };
 

@@ -33,7 +33,8 @@ struct ComplexProduct {
     F imaginary;
     I exponent;
   };
-  LF_CONST int kLaws = kCommutative | kScaled;
+  LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = kScaled;
 
   static LF_FN State normalised(F real, F imaginary, I exponent) {
     const V unit = nearest_unit(binade(Value{D::leading(real), D::leading(imaginary)}));

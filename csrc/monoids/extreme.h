@@ -51,6 +51,7 @@ struct Extreme {
   using Index = I;
   using State = V;
   LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = 0;
 
   static LF_FN State identity() { return Order::worst(); }
   static LF_FN V padding() { return Order::worst(); }
@@ -68,6 +69,7 @@ struct Extremes {
   using Min = Extreme<V, I, Least<V, T>>;
   using Max = Extreme<V, I, Greatest<V, T>>;
   LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = 0;
 
   static LF_FN State identity() { return {Min::identity(), Max::identity()}; }
   // No padding is neutral for both extremes, so `RunFolder` skips the padding by its count.
@@ -107,7 +109,8 @@ struct FirstExtreme {
   using Value = V;
   using Index = I;
   using State = Candidate<V, I>;
-  LF_CONST int kLaws = kCommutative | kExact | kIndexed;
+  LF_CONST int kLaws = kCommutative | kExact;
+  LF_CONST int kTraits = kIndexed;
 
   static LF_FN State identity() { return {Order::worst(), Range<I>::highest()}; }
   static LF_FN V padding() { return Order::worst(); }
@@ -157,7 +160,8 @@ struct LastExtreme {
   using Value = V;
   using Index = I;
   using State = Candidate<V, I>;
-  LF_CONST int kLaws = kExact | kIndexed;
+  LF_CONST int kLaws = kExact;
+  LF_CONST int kTraits = kIndexed;
 
   static LF_FN State identity() { return {Order::worst(), splat<I>(-1)}; }
   static LF_FN State lift(V x, I position) { return {x, position}; }

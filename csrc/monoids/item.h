@@ -2,26 +2,27 @@
 #pragma once
 
 #include "monoids/monoid.h"
+#include "monoids/tuple.h"
 
 namespace lanefold {
 
-// A scan's inputs at one position. A monoid's `kLaws` say which fields it reads.
-template <class V, class I>
+// What a scan reads at one position.
+template <class X, class I>
 struct Item {
-  V x;
+  X x;
   I position;
-  V gain;
-  V weight;
   I kept;             // 0 if the element is masked
   I head;             // 1 if a segment begins here
-  Part<V> parameter;  // see `Finish`
+  Part<X> parameter;  // see `Finish`
 };
 
-// A monoid specialises this if it takes more than an element, or knows a cheaper way to append.
+// A monoid specialises this if it knows a cheaper way to append, or if it takes several tensors.
+// Its element is then a tuple with a Value for each, which the program `Zip` makes.
 template <class M>
 struct Stepper {
   using V = typename M::Value;
   using I = typename M::Index;
+  using Element = V;
 
   static LF_FN typename M::State lift(Item<V, I> item) {
     return RunFolder<M>::fold(
@@ -30,15 +31,14 @@ struct Stepper {
   static LF_FN typename M::State append(typename M::State s, Item<V, I> item) {
     return M::combine(s, lift(item));
   }
+  // An initial value is an element that comes before all others.
+  static LF_FN typename M::State of_initial(V x) {
+    return lift({x, I{} - 1, I{} + 1, I{}, Part<V>{}});
+  }
 };
 
-// An initial value is an element that comes before all others.
 template <class M>
-LF_FN typename M::State seeded(typename M::Value x) {
-  using V = typename M::Value;
-  using I = typename M::Index;
-  return Stepper<M>::lift({x, I{} - 1, number(1, V{}), V{}, I{} + 1, I{}, Part<V>{}});
-}
+using ItemOf = Item<typename Stepper<M>::Element, typename M::Index>;
 
 // What a scan writes at a position. An inclusive scan writes the `results` of the state after the
 // item. An exclusive scan passes the state before the item through `before` first.
@@ -47,9 +47,8 @@ struct Display {
   using V = typename M::Value;
   using State = typename M::State;
 
-  static LF_FN State before(State s, Item<V, typename M::Index> /*item*/) { return s; }
-  static LF_FN auto results(State s, Item<V, typename M::Index> /*item*/)
-      -> decltype(M::finish(s, Finish<V>{})) {
+  static LF_FN State before(State s, ItemOf<M> /*item*/) { return s; }
+  static LF_FN auto results(State s, ItemOf<M> /*item*/) -> decltype(M::finish(s, Finish<V>{})) {
     return M::finish(s, Finish<V>{});
   }
 };

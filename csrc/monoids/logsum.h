@@ -20,7 +20,8 @@ struct LogSum {
     V others;
   };
   // To split an axis, the CPU would pay a second exp for every element.
-  LF_CONST int kLaws = kCommutative | kSerial;
+  LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = kSerial;
   // Weights are stored times 2^kLift, so that no weight that affects the result is subnormal.
   LF_CONST int kLift = (Number<V>::kBias + 1) / 2;
 

@@ -55,6 +55,7 @@ struct Mapped {
   using Index = typename M::Index;
   using State = typename M::State;
   LF_CONST int kLaws = M::kLaws;
+  LF_CONST int kTraits = M::kTraits;
 
   static LF_FN State identity() { return M::identity(); }
   static LF_FN X padding() { return X{}; }

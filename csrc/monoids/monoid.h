@@ -2,7 +2,7 @@
 // are scalars on a GPU and SIMD vectors on the CPU. It has these types and static members:
 //
 //   Value, Index, State   an element, a position, and the fold of some consecutive elements
-//   kLaws                 a sum of `Law` flags
+//   kLaws, kTraits        sums of `Law` flags and of `Trait` flags
 //   identity()            the state of no elements
 //   combine(a, b)         the state of a's elements followed by b's; associative, up to rounding
 //   lift(x, position)     the state of one element, unless `RunFolder` or `Stepper` supplies it
@@ -17,7 +17,7 @@
 // A monoid may specialise these templates, each of which has a default:
 //
 //   RunFolder    below               all   folds a `Run` in a cheaper way than a tree of `combine`
-//   Stepper      item.h              all   lifts and appends an `Item`, such as one with a gain
+//   Stepper      item.h              all   lifts and appends an `Item`, which may be a tuple
 //   Display      item.h              all   gives what a scan writes, if that is not `finish`
 //   QuickSteps   kernels/steps.h     GPU   scans a batch by cheaper steps, which are checked
 //   Moderate     simd/moderate.h     CPU   reduces with no scaling, unless a total needs it
@@ -40,29 +40,28 @@
 
 namespace lanefold {
 
+// What is true of `combine`.
 enum Law : int {
   // Operands may be reordered, so a reduction may group them by position modulo a width.
   kCommutative = 1,
   // Every grouping gives the same bits.
   kExact = 2,
-  // A scan must not step down, so it applies each level's carry on its own, inside out.
+  // A larger operand never gives a smaller result, even after rounding. A scan keeps that true by
+  // applying each level's carry on its own, from the inside out.
   kMonotone = 4,
-  // A scan on the CPU never splits the axis.
-  kSerial = 8,
-  // The state holds a position.
-  kIndexed = 16,
-  // The state holds a sum of exponents in an Index, which fills sooner than a position does.
-  kScaled = 32,
-  // These say what an `Item` has besides its element: a gain, a weight, a mask, a head.
-  // A scan with a weight has two results.
-  kGated = 64,
-  kWeighted = 128,
-  kMasked = 256,
-  kSegmented = 512,
   // Integers wrap, so a result may be cut down to fewer bits.
-  kWrapping = 1024,
-  // The scan is a backward pass. It reads weights one position ahead, and a head ends a segment.
-  kAdjoint = 2048,
+  kWrapping = 8,
+};
+
+// What else the back ends must know of a monoid.
+enum Trait : int {
+  kIndexed = 1,     // The state holds a position.
+  kScaled = 2,      // The state sums exponents in an Index, which fills sooner than a position.
+  kSerial = 4,      // A scan on the CPU never splits the axis.
+  kMasked = 8,      // The monoid is `Masked`.
+  kSegmented = 16,  // The monoid is `Segmented`.
+  kTwoValues = 32,  // A scan's second result is a value of its own.
+  kHeadLast = 64,   // The scan runs against its segments, so a head is the last of its segment.
 };
 
 // What a call adds to its monoid's last step.

@@ -20,7 +20,8 @@ struct Product {
   using Index = I;
   using State = F;
   using D = Digits<V, F>;
-  LF_CONST int kLaws = Number<V>::kFloating ? kSerial : kCommutative | kExact | kWrapping;
+  LF_CONST int kLaws = Number<V>::kFloating ? 0 : kCommutative | kExact | kWrapping;
+  LF_CONST int kTraits = Number<V>::kFloating ? kSerial : 0;
 
   static LF_FN State identity() { return D::of(padding()); }
   static LF_FN V padding() { return splat<V>(1); }
@@ -55,7 +56,8 @@ struct ScaledProduct {
     F fraction;
     I exponent;
   };
-  LF_CONST int kLaws = kCommutative | kScaled;
+  LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = kScaled;
 
   // Scaling by a power of two is exact, and leaves zero, infinity and NaN as they are.
   static LF_FN State normalised(F x, I exponent) {

@@ -1,4 +1,5 @@
-// A user's functions. Python writes them as a struct, which has:
+// A program makes one element of several tensors. `Zip` is built in. Python writes a user's
+// functions as a program, which is a struct that has:
 //
 //   Inputs, Numbers, Fields   `Types`: of the tensors, of the kernel's arguments, and of an element
 //   map<L>(inputs, numbers)   the fields of one element
@@ -19,64 +20,6 @@
 #include "monoids/wrappers.h"
 
 namespace lanefold {
-
-// The last field has no tail, as even an empty struct would take room.
-template <class... X>
-struct Tuple {};
-template <class X>
-struct Tuple<X> {
-  using Head = X;
-  X head;
-};
-template <class X, class Y, class... Rest>
-struct Tuple<X, Y, Rest...> {
-  using Head = X;
-  using Tail = Tuple<Y, Rest...>;
-  X head;
-  Tail tail;
-};
-
-template <int k, class T>
-struct Field {
-  using Next = Field<k - 1, typename T::Tail>;
-  using Type = typename Next::Type;
-  static LF_FN Type of(T tuple) { return Next::of(tuple.tail); }
-};
-template <class T>
-struct Field<0, T> {
-  using Type = typename T::Head;
-  static LF_FN Type of(T tuple) { return tuple.head; }
-};
-
-template <int k, class T>
-LF_FN typename Field<k, T>::Type at(T tuple) {
-  return Field<k, T>::of(tuple);
-}
-
-LF_FN Tuple<> tuple_of() { return {}; }
-template <class X>
-LF_FN Tuple<X> tuple_of(X x) {
-  return {x};
-}
-template <class X, class Y, class... Rest>
-LF_FN Tuple<X, Y, Rest...> tuple_of(X x, Y y, Rest... rest) {
-  return {x, tuple_of(y, rest...)};
-}
-
-// The kernels call these helpers on every type of element. For a tuple they do nothing.
-template <class X, class... Rest>
-struct Parts<Tuple<X, Rest...>> {
-  using Type = X;
-  LF_CONST int kCount = 1;
-};
-template <class... X>
-LF_FN Tuple<X...> number(int /*x*/, Tuple<X...> zeros) {
-  return zeros;
-}
-template <class I, class... X>
-LF_FN I unless_ignored(I kept, Tuple<X...> /*x*/, bool /*ignore_nan*/) {
-  return kept;
-}
 
 template <int... k>
 struct Indices {};
@@ -131,12 +74,23 @@ struct Table {
 template <class L, class List>
 using Values = typename List::template Values<L>;
 
+// The program of a built-in monoid that takes several tensors, such as a recurrence. Each input is
+// cast to the monoid's Value, and the element is the tuple of them.
+struct Zip {
+  using Numbers = Types<>;
+  template <class L, class Inputs>
+  static LF_FN Inputs map(Inputs inputs, Tuple<> /*numbers*/) {
+    return inputs;
+  }
+};
+
 template <class P, class L, class I>
 struct Own {
   using Value = Values<L, typename P::Fields>;
   using Index = I;
   using State = Value;
   LF_CONST int kLaws = P::kCommutes ? kCommutative : 0;
+  LF_CONST int kTraits = 0;
 
   static LF_FN State identity() { return P::template identity<L>(); }
   static LF_FN Value padding() { return identity(); }

@@ -29,6 +29,7 @@ struct ScaledSum {
   using V = Part<Value>;
   using State = ScaledTotal<V>;
   LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = 0;
 
   static LF_FN State identity() { return {{V{}, V{}}, -two_to<V>(Number<V>::kBias - 1)}; }
   static LF_FN Value padding() { return Value{}; }

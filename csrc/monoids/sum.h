@@ -16,6 +16,7 @@ struct Sum {
   using Index = I;
   using State = V;
   LF_CONST int kLaws = kCommutative | (Number<V>::kFloating ? kMonotone : kExact | kWrapping);
+  LF_CONST int kTraits = 0;
 
   // Adding +0 would turn -0 into +0.
   static LF_FN State identity() { return splat<V>(-0.0F); }
@@ -40,6 +41,7 @@ struct CompensatedSum {
   using Index = I;
   using State = Twofold<V>;
   LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = 0;
 
   static LF_FN State identity() { return {V{}, V{}}; }
   static LF_FN V padding() { return V{}; }

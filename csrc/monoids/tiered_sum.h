@@ -17,6 +17,7 @@ struct TieredSum {
     V upper;
   };
   LF_CONST int kLaws = Tier::kLaws;
+  LF_CONST int kTraits = 0;
 
   static LF_FN auto is_lower(V x) -> decltype(x == x) {
     return binade(x) < two_to<V>(Number<V>::kBias - kHeadroom);

@@ -61,19 +61,21 @@ struct Unbounded {
   }
 };
 
-// `Affine` with no limit to its range. Forwards it is h -> gain h + x 2^weight, and writes the
-// fraction and the exponent of each h. As an adjoint it writes each gradient g, and g 2^weight. The
-// adjoint takes no segments, as a gain of zero has the same effect.
+// `Affine` with no limit to its range. Its third input is an exponent e. Forwards it is
+// h -> gain h + term 2^e, and writes the fraction and the exponent of each h. As an adjoint it
+// writes each gradient g, and g 2^e, and takes no segments, as a gain of zero has the same effect.
 template <class N, class I, bool kIsAdjoint>
 struct UnboundedAffine {
   using Value = N;
   using Index = I;
+  using Element = Tuple<N, N, N>;
   using U = Unbounded<N, I>;
   struct State {
     U gain;
     U bias;
   };
-  LF_CONST int kLaws = kSerial | kScaled | kGated | kWeighted;
+  LF_CONST int kLaws = 0;
+  LF_CONST int kTraits = kSerial | kScaled | kTwoValues;
 
   static LF_FN State identity() { return {{number(1, N{}), I{}}, {N{}, I{}}}; }
   static LF_FN State combine(State a, State b) {
@@ -85,9 +87,10 @@ struct UnboundedAffine {
     return {h, h};
   }
 
+  static LF_FN I exponent_in(Element x) { return convert<I>(real_part(at<kThird>(x))); }
   static LF_FN State settled(State s) { return {identity().gain, s.bias}; }
   template <int kCount>
-  static LF_FN auto regroupable(Item<N, I> /*item*/) -> decltype(I{} == I{}) {
+  static LF_FN auto regroupable(Item<Element, I> /*item*/) -> decltype(I{} == I{}) {
     return I{} == I{};
   }
 };
@@ -97,28 +100,31 @@ struct Stepper<UnboundedAffine<N, I, kIsAdjoint>> {
   using M = UnboundedAffine<N, I, kIsAdjoint>;
   using State = typename M::State;
   using U = typename M::U;
+  using Element = typename M::Element;
 
-  static LF_FN State lift(Item<N, I> item) {
-    if (!kIsAdjoint)
-      return {U::of(item.gain, I{}), U::of(item.x, convert<I>(real_part(item.weight)))};
-    const U gain = U::of(conjugate(item.gain), I{});
-    return {gain, U::product(gain, U::of(item.x, I{}))};
+  static LF_FN State of_initial(N h) { return {M::identity().gain, U::of(h, I{})}; }
+  static LF_FN State lift(Item<Element, I> item) {
+    const N term = at<kTerm>(item.x);
+    if (!kIsAdjoint) return {U::of(at<kGain>(item.x), I{}), U::of(term, M::exponent_in(item.x))};
+    const U gain = U::of(conjugate(at<kGain>(item.x)), I{});
+    return {gain, U::product(gain, U::of(term, I{}))};
   }
-  static LF_FN State append(State s, Item<N, I> item) { return M::combine(s, lift(item)); }
+  static LF_FN State append(State s, Item<Element, I> item) { return M::combine(s, lift(item)); }
 };
 
 template <class N, class I, bool kIsAdjoint>
 struct Display<UnboundedAffine<N, I, kIsAdjoint>> {
-  using State = typename UnboundedAffine<N, I, kIsAdjoint>::State;
+  using M = UnboundedAffine<N, I, kIsAdjoint>;
+  using State = typename M::State;
   using U = Unbounded<N, I>;
   using V = Part<N>;
 
-  static LF_FN State before(State s, Item<N, I> /*item*/) { return s; }
-  static LF_FN Results<N> results(State s, Item<N, I> item) {
+  static LF_FN State before(State s, ItemOf<M> /*item*/) { return s; }
+  static LF_FN Results<N> results(State s, ItemOf<M> item) {
     if (kIsAdjoint) {
-      const U g = U::sum(s.bias, U::of(item.x, I{}));
+      const U g = U::sum(s.bias, U::of(at<kTerm>(item.x), I{}));
       return {scaled(g.fraction, g.exponent),
-              scaled(g.fraction, g.exponent + convert<I>(real_part(item.weight)))};
+              scaled(g.fraction, g.exponent + M::exponent_in(item.x))};
     }
     // Zero is written with an exponent of 0 in any grouping. Infinity and NaN get an exponent so
     // large that no small factor underflows before it is multiplied by them.

@@ -24,6 +24,7 @@ struct Welford {
     V count;
   };
   LF_CONST int kLaws = kCommutative;
+  LF_CONST int kTraits = 0;
 
   static LF_FN State identity() { return {unit_for(V{}), V{}, V{}, F{}, V{}}; }
   static LF_FN V padding() { return V{}; }

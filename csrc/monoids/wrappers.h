@@ -14,7 +14,8 @@ struct Masked {
     typename M::State inner;
     Index count;
   };
-  LF_CONST int kLaws = M::kLaws | kMasked;
+  LF_CONST int kLaws = M::kLaws;
+  LF_CONST int kTraits = M::kTraits | kMasked;
 
   static LF_FN State identity() { return {M::identity(), Index{}}; }
   static LF_FN Value padding() { return M::padding(); }
@@ -45,7 +46,7 @@ struct RunFolder<Masked<M>> {
   }
 };
 
-// `kept`, or 0 for a NaN that is to be ignored. Pairs have no such option.
+// `kept`, or 0 for a NaN that is to be ignored. Pairs and tuples have no such option.
 template <class V, class I>
 LF_FN I unless_ignored(I kept, V x, bool ignore_nan) {
   if (!ignore_nan) return kept;
@@ -53,6 +54,10 @@ LF_FN I unless_ignored(I kept, V x, bool ignore_nan) {
 }
 template <class V, class I>
 LF_FN I unless_ignored(I kept, Pair<V> /*x*/, bool /*ignore_nan*/) {
+  return kept;
+}
+template <class I, class... X>
+LF_FN I unless_ignored(I kept, Tuple<X...> /*x*/, bool /*ignore_nan*/) {
   return kept;
 }
 
@@ -66,7 +71,8 @@ struct Segmented {
     typename M::State inner;
     Index headed;
   };
-  LF_CONST int kLaws = (M::kLaws & ~kCommutative) | kSegmented;
+  LF_CONST int kLaws = M::kLaws & ~kCommutative;
+  LF_CONST int kTraits = M::kTraits | kSegmented;
 
   static LF_FN State identity() { return {M::identity(), Index{}}; }
   static LF_FN State combine(State a, State b) {
@@ -80,27 +86,29 @@ struct Segmented {
 template <class M>
 struct Stepper<Segmented<M>> {
   using State = typename Segmented<M>::State;
-  using Step = Item<typename M::Value, typename M::Index>;
+  using Element = typename Stepper<M>::Element;
 
-  static LF_FN State lift(Step item) { return {Stepper<M>::lift(item), item.head}; }
-  static LF_FN State append(State s, Step item) {
+  static LF_FN State of_initial(typename M::Value x) {
+    return {Stepper<M>::of_initial(x), typename M::Index{}};
+  }
+  static LF_FN State lift(ItemOf<M> item) { return {Stepper<M>::lift(item), item.head}; }
+  static LF_FN State append(State s, ItemOf<M> item) {
     return {choose(item.head != 0, Stepper<M>::lift(item), Stepper<M>::append(s.inner, item)),
             s.headed | item.head};
   }
 };
 
-// An adjoint runs against its recurrence, so its segments end at a head and do not begin there.
 template <class M>
 struct Display<Segmented<M>> {
   using State = typename Segmented<M>::State;
-  using Step = Item<typename M::Value, typename M::Index>;
 
-  static LF_FN State before(State s, Step item) {
-    if ((M::kLaws & kAdjoint) != 0) return s;
+  static LF_FN State before(State s, ItemOf<M> item) {
+    if ((M::kTraits & kHeadLast) != 0) return s;
     return {Display<M>::before(choose(item.head != 0, M::identity(), s.inner), item),
             s.headed | item.head};
   }
-  static LF_FN auto results(State s, Step item) -> decltype(Display<M>::results(s.inner, item)) {
+  static LF_FN auto results(State s, ItemOf<M> item)
+      -> decltype(Display<M>::results(s.inner, item)) {
     return Display<M>::results(s.inner, item);
   }
 };

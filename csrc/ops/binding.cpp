@@ -102,8 +102,7 @@ class Binding {
                        ? keep(request.input.to(element_))
                        : request.input);
     }
-    if (request.gain != nullptr) bind_gain(*request.gain);
-    if (request.weight != nullptr) bind(kWeight, *request.weight);
+    if (request.gain != nullptr) bind_recurrence(*request.gain, request.weight);
     if (request.flags != nullptr) bind(kFlags, *request.flags);
     if (request.options.ignore_nan && request.input.is_floating_point() && !problem_.ignores_nan) {
       // No kernel would see the NaN once it is cast.
@@ -216,10 +215,18 @@ class Binding {
     problem_.tensor[operand] = nullptr;
   }
 
-  void bind_gain(const Tensor& gain) {
+  void bind_recurrence(const Tensor& gain, const Tensor* third) {
+    problem_.inputs = problem_.monoid().inputs;
+    if (third != nullptr) {
+      bind(plan::input_operand(kThird), *third);
+      // An adjoint runs backwards, so the h that a gain multiplied lies one position ahead.
+      if (call_.fold == plan::Fold::kAdjoint) problem_.ahead = 1U << plan::input_operand(kThird);
+    }
+    const Operand operand = plan::input_operand(kGain);
     // A number that its type cannot hold is an error.
-    if (is_number(gain)) return bind_number(kGain, at::scalar_tensor(gain.item(), element_));
-    bind(kGain, at::isComplexType(element_) && !gain.is_complex() ? keep(gain.to(element_)) : gain);
+    if (is_number(gain)) return bind_number(operand, at::scalar_tensor(gain.item(), element_));
+    bind(operand,
+         at::isComplexType(element_) && !gain.is_complex() ? keep(gain.to(element_)) : gain);
   }
 
   void bind_seed(const Tensor& initial) {

@@ -154,7 +154,7 @@ class Trial {
 
 gpu::Verdict check_kernels(const Examinee& examinee, const plan::Problem& problem) {
   const plan::KernelSpec& main = plan::main_kernel(examinee.specs);
-  const bool has_hard = takes_nan(problem) || (main.monoid().laws & kIndexed) != 0;
+  const bool has_hard = takes_nan(problem) || (main.monoid().traits & kIndexed) != 0;
   struct Round {
     bool applies;
     bool fills;

@@ -30,7 +30,7 @@ constexpr const char* kSpread =
 
 bool Operator::returns_positions() const {
   return returns != Returns::kFirst &&
-         (plan::describe(fold, plan::Dtype::kFloat).laws & kIndexed) != 0;
+         (plan::describe(fold, plan::Dtype::kFloat).traits & kIndexed) != 0;
 }
 
 std::span<const Operator> operators() {

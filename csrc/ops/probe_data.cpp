@@ -25,11 +25,13 @@ std::vector<double> make_elements(const plan::Problem& probe, Operand operand, i
                                   std::minstd_rand& random) {
   const Dtype dtype = probe.dtype[operand];
   const bool pairs = plan::part_of(dtype) != dtype;
-  // These weights are exponents of terms, and large ones would make a sum round.
-  const bool scales = operand == kWeight && probe.fold == plan::Fold::kUnboundedRecurrence;
-  const bool multiplies = operand == kGain || scales || probe.fold == plan::Fold::kProd ||
-                          probe.fold == plan::Fold::kCumprod;
-  const bool fractions = is_floating(dtype) && is_floating(probe.element) && operand != kGain;
+  const bool is_gain = probe.zips() && operand == plan::input_operand(kGain);
+  // These are exponents of terms, and large ones would make a sum round.
+  const bool scales =
+      operand == plan::input_operand(kThird) && probe.fold == plan::Fold::kUnboundedRecurrence;
+  const bool multiplies =
+      is_gain || scales || probe.fold == plan::Fold::kProd || probe.fold == plan::Fold::kCumprod;
+  const bool fractions = is_floating(dtype) && is_floating(probe.element) && !is_gain;
   const bool is_unsigned = dtype == Dtype::kBool || dtype == Dtype::kByte;
   // Both words of an int64 should matter.
   const bool longs =

@@ -31,7 +31,7 @@ int row_team(const KernelSpec& spec, const Problem& problem, const Grouping& gro
   const int least = clamp_pow2(packs, 1, kSectorBytes / kPackBytes * packs_in_16_bytes);
   const int team = clamp_pow2(ceil_div(packs, most_items), std::min(least, spec.team), spec.team);
   const MonoidInfo monoid = spec.monoid();
-  if (!monoid.is_heavy() && !(monoid.laws & (kScaled | kSerial))) return team;
+  if (!monoid.is_heavy() && !(monoid.traits & (kScaled | kSerial))) return team;
   const int line_team = std::min(team, 2 * kCacheLineBytes / kPackBytes * packs_in_16_bytes);
   return clamp_pow2(ceil_div(packs, most_items * grouping.costly_trips), line_team, spec.team);
 }

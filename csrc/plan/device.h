@@ -43,7 +43,7 @@ struct Grouping {
 namespace occupancy {
 inline constexpr int kWhole = 6;
 // A kernel takes the first tier that allows the 32-bit words of its state. A light kernel, which
-// has 4-byte values and no weight or mask, has registers for a larger state.
+// has 4-byte values and no second value or mask, has registers for a larger state.
 struct Tier {
   int sixths, most_light_words, most_words;
 };

@@ -31,11 +31,13 @@ class Planner {
         length_(problem.length()),
         inner_(problem.inner()) {
     const MonoidInfo monoid = problem.monoid();
-    spec_.wide_index = length_ > narrow_index_reach(monoid.laws, monoid.scalar_bytes) ||
+    spec_.wide_index = length_ > narrow_index_reach(monoid.traits, monoid.scalar_bytes) ||
                        std::max(lines_, problem.segments) > narrow_index_reach();
     spec_.fold = problem.fold;
     spec_.element = problem.element;
     spec_.program = problem.program;
+    spec_.inputs = problem.inputs;
+    spec_.ahead = problem.ahead;
     spec_.dtype = problem.dtype;
     spec_.pack.fill(1);
     spec_.columns = problem.columns;
@@ -46,7 +48,7 @@ class Planner {
     spec_.segmented = problem.is_segmented();
     // Opaque states are merged across calls of any total length, so counts in them need 64 bits.
     spec_.wide_index |=
-        problem.opaque != 0 && (spec_.masked || spec_.segmented || (monoid.laws & kScaled));
+        problem.opaque != 0 && (spec_.masked || spec_.segmented || (monoid.traits & kScaled));
     for (const Operand operand : problem.operands()) {
       if (problem.is_opaque(operand)) spec_.access[operand] = kOpaque;
     }

@@ -29,6 +29,8 @@ struct KernelSpec {
   Fold fold{};
   Dtype element{};
   const Program* program = nullptr;
+  int inputs = 1;
+  u32 ahead = 0;
   PerOperand<Dtype> dtype{};
   PerOperand<Access> access{};
   PerOperand<u8> pack{};  // elements in one access
@@ -48,7 +50,7 @@ struct KernelSpec {
   int staged_lines = 1;
   bool transposes = false;
   bool first_in_place = false;   // whether the first result overwrites the input's stage
-  bool second_in_place = false;  // whether the second result overwrites the gain's stage
+  bool second_in_place = false;  // whether a built-in second result overwrites the second input's
 
   int threads = 0;
   int resident = 2;       // blocks that the compiler must leave registers for on a multiprocessor

@@ -42,9 +42,9 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Cut& 
   geometry.items = cut.items;
   geometry.span = divisor_of(std::min(cut.trip_length, geometry.length));
   geometry.inner = divisor_of(problem.inner());
-  for (const Operand operand : {kGain, kSeed}) {
+  for (const Operand operand : problem.operands()) {
     if (problem.is_number(operand)) {
-      std::memcpy(operand == kGain ? geometry.gain : geometry.seed, problem.data[operand],
+      std::memcpy(is_input(operand) ? geometry.input : geometry.seed, problem.data[operand],
                   problem.extent(operand));
     }
   }

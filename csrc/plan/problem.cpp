@@ -61,7 +61,7 @@ bool is_contiguous_rows(const Problem& problem) {
 MonoidInfo describe_own(const Program& program, bool wide_index) {
   const int widest = std::max(size_of(std::ranges::max(program.fields, {}, size_of)), 4);
   const int bytes = widest * static_cast<int>(program.fields.size());
-  return {program.commutes ? kCommutative : 0, widest, bytes, wide_index ? 8 : 4, bytes};
+  return {program.commutes ? kCommutative : 0, 0, 1, widest, bytes, wide_index ? 8 : 4, bytes};
 }
 
 }  // namespace
@@ -111,7 +111,7 @@ void Problem::simplify() {
   sort_by_memory(kept, !by_output ? lead : has(kFirst) ? kFirst : kSecond);
 
   // A fold that depends on order or returns positions must keep the folded dims as given.
-  if (axis.rank() > 1 && !is_ordered() && !(monoid().laws & kIndexed)) sort_by_memory(axis, lead);
+  if (axis.rank() > 1 && !is_ordered() && !(monoid().traits & kIndexed)) sort_by_memory(axis, lead);
   merge(kept, operands().size());
   merge(axis, operands().size());
 }
@@ -139,8 +139,13 @@ i64 Problem::extent(Operand operand) const {
 MonoidInfo describe(Fold fold, Dtype element, const Program* program, bool wide_index, bool masked,
                     bool segmented) {
   const auto measure = []<class M, class, Fold>() {
-    return MonoidInfo{M::kLaws, sizeof(Scalar<typename M::Value>), sizeof(typename M::Value),
-                      sizeof(typename M::Index), sizeof(typename M::State)};
+    return MonoidInfo{M::kLaws,
+                      M::kTraits,
+                      kInputsOf<M>,
+                      sizeof(Scalar<typename M::Value>),
+                      sizeof(typename M::Value),
+                      sizeof(typename M::Index),
+                      sizeof(typename M::State)};
   };
   MonoidInfo info = is_own(fold) ? describe_own(*program, wide_index)
                     : wide_index ? with_monoid<GpuTarget<i64>>(fold, element, measure)

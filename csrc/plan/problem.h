@@ -19,8 +19,8 @@ inline constexpr PerOperand<Operand> kAllOperands = [] {
   return all;
 }();
 
-inline constexpr int kMostInputs = 1 + kOperands - kMoreInputs;
-inline constexpr int kMostResults = 2 + kMoreInputs - kMoreResults;
+inline constexpr int kMostInputs = 1 + kMoreResults - kMoreInputs;
+inline constexpr int kMostResults = 2 + kOperands - kMoreResults;
 
 constexpr Operand input_operand(int k) {
   return k == 0 ? kInput : static_cast<Operand>(kMoreInputs + k - 1);
@@ -28,22 +28,25 @@ constexpr Operand input_operand(int k) {
 constexpr Operand result_operand(int k) {
   return static_cast<Operand>(k < 2 ? kFirst + k : kMoreResults + k - 2);
 }
-constexpr bool is_input(Operand operand) { return operand == kInput || operand >= kMoreInputs; }
+constexpr bool is_input(Operand operand) {
+  return operand == kInput || (operand >= kMoreInputs && operand < kMoreResults);
+}
 constexpr bool is_result(Operand operand) {
-  return (operand >= kFirst && operand <= kState) ||
-         (operand >= kMoreResults && operand < kMoreInputs);
+  return (operand >= kFirst && operand <= kState) || operand >= kMoreResults;
 }
 
 struct Program;
 
 // The operands that a kernel has parameters for. Only a user's program has all of them.
-constexpr std::span<const Operand> operands_of(const Program* program) {
-  return std::span(kAllOperands).first(program == nullptr ? kMoreResults : kOperands);
+constexpr std::span<const Operand> operands_of(const Program* program, int inputs) {
+  return std::span(kAllOperands).first(program == nullptr ? kMoreInputs + inputs - 1 : kOperands);
 }
 
 // What planners need to know of a monoid as the GPUs instantiate it.
 struct MonoidInfo {
   int laws;
+  int traits;
+  int inputs;  // the tensors that a built-in monoid takes
   int scalar_bytes;
   int value_bytes;
   int index_bytes;
@@ -114,12 +117,15 @@ struct Problem {
   i64 segments = 0;
   PerOperand<i64> segment_stride{};
 
-  // With a program, an element is a function of several inputs, and of the bits of some numbers.
+  // With a user's program, an element is a function of several inputs, and of the bits of some
+  // numbers. Several inputs with no such program take the built-in `Zip`, and an absent one is
+  // zero.
   const Program* program = nullptr;
   std::span<const i64> numbers{};
   int inputs = 1;
   int results = 2;        // an upper bound, as a result may be absent
   Operand lead = kInput;  // the input whose layout is followed
+  u32 ahead = 0;          // a bit for each operand that is read one position ahead; see `Port`
 
   Dims kept{};
   Dims axis{};
@@ -144,10 +150,12 @@ struct Problem {
   // each kind, and chooses the layout.
   void simplify();
 
-  std::span<const Operand> operands() const { return operands_of(program); }
+  std::span<const Operand> operands() const { return operands_of(program, inputs); }
   MonoidInfo monoid() const { return describe(fold, element, program); }
   bool has(Operand operand) const { return data[operand] != nullptr; }
   bool is_number(Operand operand) const { return has(operand) && tensor[operand] == nullptr; }
+  bool is_ahead(Operand operand) const { return (ahead >> operand & 1) != 0; }
+  bool zips() const { return program == nullptr && inputs > 1; }
   bool is_scan() const { return job_of(fold) == Job::kScan; }
   // Whether an operand is cast to `element`. A program casts the result of its map instead.
   bool casts(Operand operand) const { return operand == kInput && program == nullptr; }

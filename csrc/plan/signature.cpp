@@ -21,7 +21,7 @@ void write_signature(const Problem& problem, std::string& signature) {
 
   add(problem.fold, problem.element, problem.dtype, problem.parameter, problem.variant,
       problem.counts, problem.reverse, problem.exclusive, problem.ignores_nan, problem.columns,
-      problem.opaque, problem.wrapped, problem.segments,
+      problem.ahead, problem.opaque, problem.wrapped, problem.segments,
       reinterpret_cast<std::uintptr_t>(problem.program), problem.lead, problem.kept.rank(),
       problem.axis.rank());
   for (const i64 number : problem.numbers) add(number);

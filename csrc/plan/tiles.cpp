@@ -41,6 +41,8 @@ class Tiler {
   bool shape() {
     choose_image();
     for (const Operand operand : problem_.operands()) choose_staging(operand);
+    spec_.first_in_place = fits_host(kFirst);
+    spec_.second_in_place = problem_.zips() && fits_host(kSecond);
     choose_run();
     choose_rounds();
     choose_batch();
@@ -60,18 +62,25 @@ class Tiler {
   }
   bool is_in_place(Operand operand) const {
     if (!is_result(operand) || operand == kState) return false;
-    return host(operand) == kGain ? spec_.second_in_place : spec_.first_in_place;
+    return operand == kSecond && !is_own(problem_.fold) ? spec_.second_in_place
+                                                        : spec_.first_in_place;
   }
-  // The input whose stage a result may share.
-  Operand host(Operand result) const {
-    if (result == kSecond) return is_own(problem_.fold) ? input_operand(1) : kGain;
-    return result == kFirst ? kInput : input_operand(result - kMoreResults + 2);
+  // Result k may share the stage of input k.
+  static Operand host(Operand result) {
+    return input_operand(result < kMoreResults ? result - kFirst : result - kMoreResults + 2);
+  }
+  bool fits_host(Operand result) const {
+    return is_staged(result) && is_staged(host(result)) && size(result) == size(host(result));
+  }
+  // A user's map may keep all of its inputs in registers, so more inputs make a batch shorter.
+  int batch_of(int elements) const {
+    return problem_.zips() ? elements : 2 * elements / (problem_.inputs + 1);
   }
 
   // The bytes of shared memory that one element of an operand takes.
   int slot_bytes(Operand operand) const {
     if (!is_staged(operand) || is_in_place(operand)) return 0;
-    return operand == kSecond && (monoid_.laws & kIndexed) ? monoid_.index_bytes : size(operand);
+    return operand == kSecond && (monoid_.traits & kIndexed) ? monoid_.index_bytes : size(operand);
   }
 
   // `choose_run` makes padded rows dense if their length does not divide into packs.
@@ -94,8 +103,10 @@ class Tiler {
     Access& access = spec_.access[operand];
     access = lines_adjoin ? kAcross : kAlong;
 
-    const bool optional = operand == kGain || operand == kFlags ||
-                          (is_input(operand) && operand != problem_.lead && !problem_.is_scan());
+    // A user's scan writes each result over an input, so all of its inputs need a stage.
+    const bool optional =
+        operand == kFlags || (is_input(operand) && operand != problem_.lead &&
+                              !problem_.is_ahead(operand) && problem_.fold != Fold::kOwnScan);
     const bool wide = spec_.image == kWideColumns;
     const bool direct = wide && problem_.axis.rank() == 1;
     if (problem_.is_number(operand)) {
@@ -109,8 +120,6 @@ class Tiler {
       access = kDirect;
     }
     spec_.transposes |= wide && access == kAlong;
-    spec_.first_in_place = is_staged(kFirst) && size(kFirst) == size(kInput);
-    spec_.second_in_place = is_staged(kSecond) && is_staged(kGain) && size(kSecond) == size(kGain);
   }
 
   void choose_run() {
@@ -170,7 +179,7 @@ class Tiler {
     spec_.items = items;
     spec_.team = clamp_pow2(ceil_div(length_, items), least_team, largest_team_);
     const int most = spec_.kernel == Kernel::kScan ? kScanBatch : kReduceBatch;
-    spec_.batch = std::min(items, std::max(2 * most / (problem_.inputs + 1), unit_));
+    spec_.batch = std::min(items, std::max(batch_of(most), unit_));
     while (items % spec_.batch != 0 || spec_.batch % unit_ != 0) --spec_.batch;
     if (spec_.batch == 1) spec_.batch = items;
     if (spec_.kernel != Kernel::kScan) return;
@@ -195,7 +204,7 @@ class Tiler {
   void choose_batch() {
     if (spec_.image != kDense) return;
     if (spec_.kernel == Kernel::kScan) {
-      spec_.batch = std::clamp(2 * kRaggedScanBatch / (problem_.inputs + 1), 2, spec_.items);
+      spec_.batch = std::clamp(batch_of(kRaggedScanBatch), 2, spec_.items);
     } else if (spec_.any_team || spec_.team < largest_team_) {
       // Narrow columns with the largest team keep their batch, to share the kernel of longer lines.
       auto batch = kRaggedReduceBatches.begin();
@@ -203,7 +212,7 @@ class Tiler {
       // Columns already have a kernel for each team, so they skip the middle batch size.
       if (problem_.columns && length_ > kRaggedReduceBatches.front())
         batch = kRaggedReduceBatches.end() - 1;
-      spec_.batch = std::min({*batch, spec_.items, 2 * kReduceBatch / (problem_.inputs + 1)});
+      spec_.batch = std::min({*batch, spec_.items, batch_of(kReduceBatch)});
     }
   }
 
@@ -211,7 +220,7 @@ class Tiler {
   int resident_sixths() const {
     using namespace occupancy;
     const int words = monoid_.state_bytes / 4;
-    const bool light = monoid_.value_bytes == 4 && !(monoid_.laws & kWeighted) && !spec_.masked;
+    const bool light = monoid_.value_bytes == 4 && !(monoid_.traits & kTwoValues) && !spec_.masked;
     const Tier* const tier = std::ranges::find_if(
         kTiers, [&](Tier t) { return words <= (light ? t.most_light_words : t.most_words); });
     int sixths = tier != std::end(kTiers) ? tier->sixths : kBeyondTiers;
@@ -221,11 +230,10 @@ class Tiler {
     if (small && !spec_.segmented)
       sixths = words == 1 && spec_.image != kDense ? kWhole : kSmallScan;
     const bool long_indexed =
-        (monoid_.laws & kIndexed) && (spec_.wide_index || spec_.items > kReduceBatch);
+        (monoid_.traits & kIndexed) && (spec_.wide_index || spec_.items > kReduceBatch);
     // A product keeps a whole batch of results until it knows that they are sound.
-    const bool long_scaled = (monoid_.laws & kScaled) && small && spec_.batch > kRaggedScanBatch;
-    const bool crowded =
-        long_indexed || long_scaled || (spec_.segmented && (monoid_.laws & kGated));
+    const bool long_scaled = (monoid_.traits & kScaled) && small && spec_.batch > kRaggedScanBatch;
+    const bool crowded = long_indexed || long_scaled || (spec_.segmented && problem_.zips());
     return crowded ? std::max(sixths - 1, kLeastCrowded) : sixths;
   }
 
@@ -270,13 +278,14 @@ class Tiler {
     const auto halve_until_aligned = [&](const Dim& dim) {
       while (pack > 1 && !has_aligned_packs(problem_, dim, operand, pack)) pack /= 2;
     };
-    if (spec_.image == kPaddedRows && operand != kWeight) {
+    if (spec_.image == kPaddedRows && !problem_.is_ahead(operand)) {
       pack = std::gcd(pack, spec_.batch);
       halve_until_aligned(problem_.axis.back());
     } else if (spec_.image == kWideColumns && access == kAcross) {
       pack = std::gcd(pack, spec_.threads / spec_.team);
       halve_until_aligned(problem_.kept.back());
-    } else if (spec_.image == kDense && operand != kWeight && is_dense(problem_, operand)) {
+    } else if (spec_.image == kDense && !problem_.is_ahead(operand) &&
+               is_dense(problem_, operand)) {
       access = kFlat;
       // A result that overwrites an input's stage can move in packs only if both are aligned alike.
       const auto aligned = [&](Operand input) {

@@ -109,6 +109,10 @@ constexpr Job job_of(Fold fold) {
   return kJobs[static_cast<int>(fold)];
 }
 
+// The number of tensors that a built-in monoid takes.
+template <class M>
+inline constexpr int kInputsOf = sizeof(typename Stepper<M>::Element) / sizeof(typename M::Value);
+
 // Calls `visit.template operator()<M, T, fold>()` with the monoid that folds elements of `dtype` on
 // `Target`. The fold must take that dtype.
 template <class Target, class Visitor>
@@ -130,10 +134,10 @@ LF_FN auto with_monoid(Fold fold, Dtype dtype, Visitor visit) {
   });
 }
 
-// The longest axis for which a monoid with these laws can keep its Index in 32 bits, with room
+// The longest axis for which a monoid with these traits can keep its Index in 32 bits, with room
 // for padding. A float adds less than 2^8 to a sum of exponents, and a double less than 2^11.
-constexpr i64 narrow_index_reach(int laws = 0, int scalar_bytes = 4) {
-  return i64{1} << (!(laws & kScaled) ? 30 : scalar_bytes == 4 ? 22 : 19);
+constexpr i64 narrow_index_reach(int traits = 0, int scalar_bytes = 4) {
+  return i64{1} << (!(traits & kScaled) ? 30 : scalar_bytes == 4 ? 22 : 19);
 }
 
 }  // namespace lanefold::plan

@@ -63,7 +63,7 @@ EMULATOR_API const char* emulator_run_source(Watcher* runtime, const char* sourc
   return attempt([&] {
     const std::array<i64, 1> arguments{};
     runtime->launch(runtime->build(std::string(bare ? "" : runtime->library()) + source, name),
-                    blocks, threads, {buffers, lanefold::kMoreResults + 1}, arguments, nullptr);
+                    blocks, threads, {buffers, lanefold::kMoreInputs + 1}, arguments, nullptr);
   });
 }
 

@@ -14,7 +14,7 @@ struct LaneScan {
   using V = typename M::Value;
   using I = typename M::Index;
   using State = typename M::State;
-  using Step = Item<V, I>;
+  using Step = ItemOf<M>;
   static constexpr int kWidth = kLanes<V>;
   static constexpr int kPositions = std::bit_floor(unsigned{kWidth / kInner});
   static constexpr bool kAbsorbs = requires(State s, V x) { M::absorbs(s, x); };
@@ -67,7 +67,7 @@ struct LaneScan {
   LF_FN static State settled(State s) {
     if constexpr (requires { M::settled(s); }) {
       return M::settled(s);
-    } else if constexpr ((M::kLaws & kSegmented) != 0) {
+    } else if constexpr ((M::kTraits & kSegmented) != 0) {
       return {LaneScan<typename M::Inner, kInner>::settled(s.inner), s.headed};
     } else {
       return s;
@@ -75,9 +75,9 @@ struct LaneScan {
   }
 
   LF_FN static bool can_regroup(Step item) {
-    if constexpr ((M::kLaws & kSegmented) != 0) {
+    if constexpr ((M::kTraits & kSegmented) != 0) {
       return LaneScan<typename M::Inner, kInner>::can_regroup(item);
-    } else if constexpr ((M::kLaws & kSerial) != 0 && !kWeighs) {
+    } else if constexpr ((M::kTraits & kSerial) != 0 && !kWeighs) {
       return all_lanes(M::template regroupable<kWidth>(item));
     } else {
       return true;
@@ -99,7 +99,7 @@ struct LaneScan {
 
   // Returns the inclusive scan of one vector from `running`, and broadcasts its total to `running`.
   LF_FN static State advance(State& running, Step item) {
-    if constexpr ((M::kLaws & kSegmented) != 0) {
+    if constexpr ((M::kTraits & kSegmented) != 0) {
       // Segments make this branch hard to predict, so only a monoid with a shortcut takes it.
       using Plain = LaneScan<typename M::Inner, kInner>;
       if constexpr (Plain::kAbsorbs || Plain::kWeighs || Plain::kTiered) {

@@ -1,4 +1,4 @@
-// How the loops reach a block's input and results. simd/program.h does so for a user's program.
+// How the loops reach a block's input and results. simd/program.h does so for a program.
 #pragma once
 
 #include "cpu/simd/memory.h"
@@ -38,9 +38,7 @@ struct Input {
     LF_ISA::prefetch<kCount * sizeof(T)>(data + offset, ahead);
   }
 
-  static constexpr void describe(Kernels& table) {
-    table.dtype[kInput] = table.dtype[kGain] = table.dtype[kWeight] = plan::kDtypeOf<T>;
-  }
+  static constexpr void describe(Kernels& table) { table.dtype[kInput] = plan::kDtypeOf<T>; }
 };
 
 // One row of the results of folding elements T. It also loads seeds and stores states.
@@ -51,7 +49,7 @@ struct Output {
   using Result = typename decltype(M::finish(typename M::State{}, Finish<V>{}))::First;
   using First =
       Either<std::is_same_v<Scalar<V>, u64>, i64, Either<Parts<Result>::kCount == 2, T, Part<T>>>;
-  using Second = Either<(M::kLaws & kIndexed) != 0, i64, First>;
+  using Second = Either<(M::kTraits & kIndexed) != 0, i64, First>;
   // Seeds and a scan's states are stored unrounded.
   using Lane = Either<std::is_same_v<Scalar<V>, u64>, i64, Scalar<V>>;
   using Carry = Either<Parts<V>::kCount == 2, Pair<Lane>, Lane>;

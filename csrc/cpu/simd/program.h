@@ -1,4 +1,4 @@
-// Lets the loops take a user's program. Only cpu/compiled.cpp's source includes this.
+// Lets the loops take a program: `Zip` in scan.cpp, and a user's in cpu/compiled.cpp's source.
 #pragma once
 
 #include <cmath>
@@ -67,11 +67,14 @@ struct Inputs<P, L, Cast, kRepeats, kOneRow, Types<T...>, Indices<k...>> {
   using Stored = typename L::template Stored<X>;
 
   const std::byte* data[sizeof...(T)];
+  // The loops of `Zip` are compiled ahead of time, so they look at run time for a broadcast input.
+  bool repeats[sizeof...(T)];
   Values<L, Numbers> numbers;
 
   LF_FN Inputs(const Block& block, i64 layer, i64 row)
       : data{reinterpret_cast<std::byte*>(
             row_of<Stored<T>>(block.plane[plan::input_operand(k)], layer, row))...},
+        repeats{block.plane[plan::input_operand(k)].repeats...},
         numbers(Numbers::template read<L>(block.problem.numbers.data())) {}
   LF_FN void advance(const Pitches& pitches, i64 times = 1) {
     const auto stays = [&](int input) {
@@ -84,9 +87,11 @@ struct Inputs<P, L, Cast, kRepeats, kOneRow, Types<T...>, Indices<k...>> {
 
   template <class V, class Count>
   LF_FN V load(i64 offset, Count lanes) const {
-    const auto each = tuple_of(
-        Source<Stored<T>>{reinterpret_cast<const Stored<T>*>(data[k]), (kRepeats >> k & 1) != 0}
-            .template load<typename L::template Of<T>>(offset, lanes)...);
+    constexpr bool kLooks = std::is_same_v<P, Zip>;
+    const auto each =
+        tuple_of(Source<Stored<T>>{reinterpret_cast<const Stored<T>*>(data[k]),
+                                   kLooks ? k > 0 && repeats[k] : (kRepeats >> k & 1) != 0}
+                     .template load<typename L::template Of<T>>(offset, lanes)...);
     return Feed<L, Cast, V>::of(P::template map<L>(each, numbers));
   }
   template <int kCount>
@@ -103,6 +108,25 @@ struct Inputs<P, L, Cast, kRepeats, kOneRow, Types<T...>, Indices<k...>> {
   static constexpr void describe(Kernels& table) {
     ((table.dtype[plan::input_operand(k)] = plan::kDtypeOf<Stored<T>>), ...);
   }
+};
+
+// `Zip` loads each input T as the monoid's Value V.
+template <class V>
+struct ZipLanes {
+  template <class T>
+  using Of = V;
+  template <class T>
+  using Stored = T;
+};
+template <class T, class Element>
+struct InputOf {
+  using Type = Input<T>;
+};
+template <class T, class V, class... More>
+struct InputOf<T, Tuple<V, More...>> {
+  template <class Field>
+  using Each = T;
+  using Type = Inputs<Zip, ZipLanes<V>, T, 0, 0, Types<T, Each<More>...>>;
 };
 
 // As `Output`, for the fields of a user's monoid.

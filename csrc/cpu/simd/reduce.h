@@ -18,7 +18,7 @@ struct Reduce {
   using State = typename M::State;
   using Common = States<M, In, Out>;
   static constexpr int kWidth = kLanes<V>;
-  static constexpr bool kMasks = (M::kLaws & kMasked) != 0;
+  static constexpr bool kMasks = (M::kTraits & kMasked) != 0;
   // The vectors in a run. Each run costs one `combine`, so a heavy state takes a longer run.
   static constexpr int kRun = kMasks || sizeof(V) > 2 * kVectorBytes ? 4
                               : sizeof(State) > 3 * kVectorBytes     ? 16
@@ -238,7 +238,7 @@ struct Reduce {
           rows(inner == 1 ? block.rows : block.layers),
           size(inner == 1 ? kWidth : 1),
           pitches(block, inner == 1 ? &Plane::pitch : &Plane::layer_pitch) {
-      if ((M::kLaws & kIndexed) != 0 && inner > 1) position /= splat<I>(inner);
+      if ((M::kTraits & kIndexed) != 0 && inner > 1) position /= splat<I>(inner);
       position += splat<I>(block.position);
     }
 

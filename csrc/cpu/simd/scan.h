@@ -17,13 +17,13 @@ struct Scan {
   using V = typename M::Value;
   using I = typename M::Index;
   using State = typename M::State;
-  using Step = Item<V, I>;
+  using Step = ItemOf<M>;
   using Common = States<M, In, Out>;
   static constexpr int kWidth = kLanes<V>;
   // Whether each chunk is scanned from the identity, with the carry combined into every result.
-  static constexpr bool kChunked = (M::kLaws & (kExact | kSerial)) == 0;
+  static constexpr bool kChunked = (M::kLaws & kExact) == 0 && (M::kTraits & kSerial) == 0;
   static constexpr int kNarrowColumns =
-      (M::kLaws & (kSerial | kSegmented)) != 0 ? 0 : std::min(kWidth / 2, 4);
+      (M::kTraits & (kSerial | kSegmented)) != 0 ? 0 : std::min(kWidth / 2, 4);
   // Columns advance this many rows for each load and store of their states.
   static constexpr int kRowsAtOnce = 4;
 
@@ -42,28 +42,22 @@ struct Scan {
           writes_second(block.plane[kSecond].data != nullptr),
           reverse(block.problem.reverse),
           exclusive(block.problem.exclusive),
-          length(splat<I>((M::kLaws & kIndexed) != 0 && reverse ? block.problem.length() : 0)) {}
+          length(splat<I>((M::kTraits & kIndexed) != 0 && reverse ? block.problem.length() : 0)) {}
   };
 
   // Where one row of a block is read and written.
   struct Row {
     In input;
-    Source<T> gain;
-    Source<T> weight;
     Source<boolean> head;
     Out output;
 
     Row(const Block& block, i64 layer, i64 row)
         : input(block, layer, row),
-          gain(source_of<T>(block.plane[kGain], layer, row)),
-          weight(source_of<T>(block.plane[kWeight], layer, row)),
           head(source_of<boolean>(block.plane[kFlags], layer, row)),
           output(block, layer, row) {}
 
     void advance(const Pitches& pitches) {
       input.advance(pitches);
-      gain.data += pitches.of[kGain];
-      weight.data += pitches.of[kWeight];
       head.data += pitches.of[kFlags];
       output.advance(pitches);
     }
@@ -71,9 +65,7 @@ struct Scan {
     // `ahead` is in bytes of the input. The other operands are prefetched as many elements ahead.
     void prefetch_all(i64 offset, i64 ahead) const {
       input.template prefetch<1>(offset, ahead);
-      if constexpr ((M::kLaws & kGated) != 0) prefetch<1>(gain.data + offset, ahead);
-      if constexpr ((M::kLaws & kWeighted) != 0) prefetch<1>(weight.data + offset, ahead);
-      if constexpr ((M::kLaws & kSegmented) != 0)
+      if constexpr ((M::kTraits & kSegmented) != 0)
         prefetch<1>(head.data + offset, ahead / i64{sizeof(T)});
     }
 
@@ -81,13 +73,9 @@ struct Scan {
     template <class Count, class Arrange>
     Step read(i64 offset, Count lanes, I position, Arrange arrange) const {
       Step item{};
-      item.x = arrange(input.template load<V>(offset, lanes));
+      item.x = arrange(input.template load<typename Stepper<M>::Element>(offset, lanes));
       item.position = position;
-      if constexpr ((M::kLaws & kGated) != 0)
-        item.gain = arrange(gain.template load<V>(offset, lanes));
-      if constexpr ((M::kLaws & kWeighted) != 0)
-        item.weight = arrange(weight.template load<V>(offset, lanes));
-      if constexpr ((M::kLaws & kSegmented) != 0)
+      if constexpr ((M::kTraits & kSegmented) != 0)
         item.head = arrange(head.template load<I>(offset, lanes));
       return item;
     }
@@ -97,12 +85,12 @@ struct Scan {
                Arrange arrange) const {
       const auto results = Display<M>::results(kChunked ? M::combine(carry, s) : s, item);
       output.store_first(offset, arrange(results.first), lanes);
-      if constexpr ((M::kLaws & kIndexed) != 0) {
+      if constexpr ((M::kTraits & kIndexed) != 0) {
         I position = results.second;
         if (options.reverse) [[unlikely]]
           position = mirrored(position, options.length);
         output.store_second(offset, arrange(position), lanes);
-      } else if constexpr ((M::kLaws & kWeighted) != 0) {
+      } else if constexpr ((M::kTraits & kTwoValues) != 0) {
         if (options.writes_second) output.store_second(offset, arrange(results.second), lanes);
       }
     }
@@ -251,7 +239,7 @@ struct Scan {
     table.fold[kRows] = rows;
     if constexpr (kNarrowColumns > 1) table.fold[kNarrow] = narrow<kNarrowColumns>;
     table.narrow_columns = kNarrowColumns;
-    table.short_row = kSerialRow > 0 ? 0 : (M::kLaws & (kSerial | kIndexed)) != 0 ? 12 : 6;
+    table.short_row = kSerialRow > 0 ? 0 : (M::kTraits & (kSerial | kIndexed)) != 0 ? 12 : 6;
     return table;
   }
 };

@@ -35,10 +35,10 @@ struct States {
   }
 
   LF_LOOP static void seed(const Block& block, void* states) {
-    for_each_state(block, static_cast<State*>(states),
-                   [&](State& state, i64 layer, i64 offset, auto lanes) {
-                     state = seeded<M>(Out::load_seed(block.plane[kSeed], layer, offset, lanes));
-                   });
+    for_each_state(
+        block, static_cast<State*>(states), [&](State& state, i64 layer, i64 offset, auto lanes) {
+          state = Stepper<M>::of_initial(Out::load_seed(block.plane[kSeed], layer, offset, lanes));
+        });
   }
 
   LF_LOOP static void finish_scan(const Block& block, const void* states) {
@@ -72,6 +72,7 @@ struct States {
     table.state_bytes = sizeof(State);
     table.index_bytes = sizeof(Scalar<typename M::Index>);
     table.laws = M::kLaws;
+    table.traits = M::kTraits;
     In::describe(table);
     Out::describe(table);
     table.dtype[kFlags] = plan::Dtype::kBool;

@@ -176,8 +176,8 @@ bool check(Fold solved, Dtype dtype, Shape shape) {
   plan::Problem problem{solved, dtype};
   const cpu::InstructionSet& set = cpu::instruction_set();
   problem.dtype = (scan ? set.scan : set.reduce)(fold, dtype, false).dtype;
-  const bool pair = (plan::describe(fold, dtype).laws & kIndexed) != 0 || fold == Fold::kMoments ||
-                    fold == Fold::kMinMax;
+  const bool pair = (plan::describe(fold, dtype).traits & kIndexed) != 0 ||
+                    fold == Fold::kMoments || fold == Fold::kMinMax;
   const int last = pair ? kSecond : kFirst;
   for (int operand = kInput; operand <= last; ++operand) {
     stored[operand].resize(count);
@@ -185,8 +185,10 @@ bool check(Fold solved, Dtype dtype, Shape shape) {
   }
   if (fold == Fold::kRecurrence) {
     std::vector<double> one{1};
-    round_to(dtype, one, stored[kGain]);
-    problem.data[kGain] = reinterpret_cast<std::byte*>(stored[kGain].data());
+    const Operand gain = plan::input_operand(kGain);
+    round_to(dtype, one, stored[gain]);
+    problem.data[gain] = reinterpret_cast<std::byte*>(stored[gain].data());
+    problem.inputs = 2;
   }
   std::vector<u8> flags(shape.length);
   for (i64 k = 0; k < shape.length; ++k) flags[k] = is_flagged(k) == scan ? 1 : 0;
