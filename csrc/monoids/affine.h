@@ -108,6 +108,11 @@ struct Affine {
   }
   static LF_FN Results<N> finish(State s, Finish<N> /*how*/) { return {s.bias, s.bias}; }
 
+  using Plain = Affine<N, I, PlainGain<N, I>, kIsAdjoint>;
+  template <class PlainState>
+  static LF_FN State of_plain(PlainState s) {
+    return {Gain::lift(s.gain), s.bias};
+  }
   static LF_FN State settled(State s) { return {Gain::settled(s.gain), s.bias}; }
   // No product of a vector's gains may underflow. Half of the exponent range is left for those
   // products to grow in, and half for the elements that they multiply.

@@ -32,6 +32,7 @@
 //   settled(state)        an equivalent state, given that nothing will be combined in front of it
 //   weighable, weight     a scan by plain sums of weights; see logsum.h
 //   is_lower, Tier        a scan by a plain sum while elements are small; see tiered_sum.h
+//   Plain, of_plain(s)    a `kScaled` monoid's form with no exponent, for `regroupable` items
 //   regroupable<N>(item)  whether N such items may be scanned as a tree, and not one at a time. A
 //                         `kSerial` scan must have it, unless it has `weighable`.
 #pragma once

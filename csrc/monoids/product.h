@@ -59,6 +59,9 @@ struct ScaledProduct {
   LF_CONST int kLaws = kCommutative;
   LF_CONST int kTraits = kScaled;
 
+  using Plain = Product<V, I, F>;
+  static LF_FN State of_plain(F product) { return {product, I{}}; }
+
   // Scaling by a power of two is exact, and leaves zero, infinity and NaN as they are.
   static LF_FN State normalised(F x, I exponent) {
     const V unit = nearest_unit(binade(D::leading(x)));

@@ -20,6 +20,7 @@ struct LaneScan {
   static constexpr bool kAbsorbs = requires(State s, V x) { M::absorbs(s, x); };
   static constexpr bool kWeighs = requires(V x) { M::weighable(x, x); };
   static constexpr bool kTiered = requires(V x) { M::is_lower(x); };
+  static constexpr bool kHasPlain = (M::kTraits & kScaled) != 0 && requires { typename M::Plain; };
 
   // A shuffle in groups of 2 x kHalf positions. The right half of a group gets the last position of
   // its left half, and the left half gets the second operand.
@@ -97,13 +98,20 @@ struct LaneScan {
     return settled(Stepper<M>::append(running, item));
   }
 
+  // Combines `running` into a scanned vector, and appends that vector's total to `running`.
+  LF_FN static State carried(State& running, State scanned) {
+    const State result = settled(M::combine(running, scanned));
+    running = settled(M::combine(running, repeat<kPositions - 1>(scanned)));
+    return result;
+  }
+
   // Returns the inclusive scan of one vector from `running`, and broadcasts its total to `running`.
   LF_FN static State advance(State& running, Step item) {
     if constexpr ((M::kTraits & kSegmented) != 0) {
       // Segments make this branch hard to predict, so only a monoid with a shortcut takes it.
-      using Plain = LaneScan<typename M::Inner, kInner>;
-      if constexpr (Plain::kAbsorbs || Plain::kWeighs || Plain::kTiered) {
-        if (all_lanes(item.head == 0)) return {Plain::advance(running.inner, item), running.headed};
+      using Bare = LaneScan<typename M::Inner, kInner>;
+      if constexpr (Bare::kAbsorbs || Bare::kWeighs || Bare::kTiered || Bare::kHasPlain) {
+        if (all_lanes(item.head == 0)) return {Bare::advance(running.inner, item), running.headed};
       }
     }
     if constexpr (kAbsorbs) {
@@ -124,6 +132,11 @@ struct LaneScan {
       if (stays_in_lower_tier(running, item.x)) [[likely]]
         return {LaneScan<typename M::Tier, kInner>::advance(running.lower, item), running.upper};
     }
+    if constexpr (kHasPlain) {
+      using Plain = LaneScan<typename M::Plain, kInner>;
+      if (Plain::can_regroup(item)) [[likely]]
+        return carried(running, M::of_plain(Plain::scan(Stepper<typename M::Plain>::lift(item))));
+    }
     const State each = Stepper<M>::lift(item);
     if (!can_regroup(item)) [[unlikely]] {
       State result{};
@@ -134,10 +147,7 @@ struct LaneScan {
       }
       return result;
     }
-    const State inner = scan(each);
-    const State result = settled(M::combine(running, inner));
-    running = settled(M::combine(running, repeat<kPositions - 1>(inner)));
-    return result;
+    return carried(running, scan(each));
   }
 };
 
