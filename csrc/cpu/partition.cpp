@@ -23,6 +23,10 @@ constexpr i64 kElementsPerThread = 16 << 10;
 constexpr i64 kChunkElements = 16 << 10;
 constexpr i64 kMinChunkPositions = 256;
 constexpr i64 kMaxChunks = 1024;
+// A reduction's accuracy does not depend on the length of its chunks, so they may be this long,
+// if enough of them remain for threads to share.
+constexpr i64 kLongChunkElements = 4 * kChunkElements;
+constexpr i64 kLeastLongChunks = 8;
 // A multiple of every vector width and run length, so that cutting there regroups nothing.
 constexpr i64 kWholeRuns = 16;
 // A block with fewer elements costs more to set up than to gather.
@@ -30,6 +34,9 @@ constexpr i64 kSmallBlock = 64;
 // Each thread that shares a row of columns gets this many bytes, or its prefetches would steal the
 // cache lines that its neighbour is writing.
 constexpr i64 kMinRowBytes = 2048;
+// A serial scan has no other way to use threads, and a reduction writes almost nothing.
+constexpr i64 kMinSerialRowBytes = 1024;
+constexpr i64 kMinReducedRowBytes = 512;
 // Short columns go in groups so small that prefetching covers the time spent on their states.
 constexpr i64 kShortColumns = 512;
 // With this many groups for each thread, an uneven share of groups hardly matters.
@@ -87,10 +94,9 @@ Partition::Partition(const plan::Problem& problem)
       kernels(choose_kernels(problem, by_segment, gathered)),
       columns(problem.columns || (problem.length() <= kernels.short_row && !problem.has(kOffsets))),
       length(problem.length()) {
-  // A reduction takes longer chunks, as its accuracy does not depend on their length.
   const i64 elements = problem.is_scan() ? kChunkElements
-                                         : std::clamp(length * problem.inner() / 8, kChunkElements,
-                                                      4 * kChunkElements);
+                                         : std::clamp(length * problem.inner() / kLeastLongChunks,
+                                                      kChunkElements, kLongChunkElements);
   const i64 least = std::max({elements / problem.inner(), kMinChunkPositions, length / kMaxChunks});
   const bool serial = ((kernels.traits & kSerial) && problem.is_scan()) || is_one_chunk_of_many();
   chunk = serial ? length : round_up(ceil_div(length, ceil_div(length, least)), kWholeRuns);
@@ -160,7 +166,7 @@ void Partition::choose_groups() {
     if (buffered) most = std::min(most, room / depth);
     if (length < kWholeRuns && !buffered) most = std::min(most, kShortColumns);
   } else {
-    most = std::clamp<i64>((buffered ? room : 4 * kChunkElements) / run, 1, most);
+    most = std::clamp<i64>((buffered ? room : kLongChunkElements) / run, 1, most);
   }
   if (most > kernels.lanes) most -= most % kernels.lanes;
 
@@ -170,8 +176,8 @@ void Partition::choose_groups() {
   groups_across_ = ceil_div(across.size, most);
   const bool few = threads > 1 && outers * groups_across_ < kGroupsPerThread * threads;
   const i64 row_bytes = across.size * plan::size_of(problem.dtype[scan ? kFirst : problem.lead]);
-  const i64 least = !scan                        ? kMinRowBytes / 4
-                    : (kernels.traits & kSerial) ? kMinRowBytes / 2
+  const i64 least = !scan                        ? kMinReducedRowBytes
+                    : (kernels.traits & kSerial) ? kMinSerialRowBytes
                                                  : kMinRowBytes;
   const i64 finest = problem.columns ? std::max<i64>(row_bytes / least, 1) : across.size;
   const bool wide = problem.columns && finest >= threads;

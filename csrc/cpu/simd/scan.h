@@ -28,6 +28,10 @@ struct Scan {
   static constexpr int kRowsAtOnce = 4;
 
   static constexpr i64 kSerialRow = OneLane<M, T>::kLongestRow;
+  // The longest row that is quicker to transpose. Costly shuffles across lanes make it longer.
+  static constexpr int kShortRow = kSerialRow > 0                             ? 0
+                                   : (M::kTraits & (kSerial | kIndexed)) != 0 ? 12
+                                                                              : 6;
 
   // The loops test these options at run time, which costs little and saves many copies of them.
   struct Options {
@@ -239,7 +243,7 @@ struct Scan {
     table.fold[kRows] = rows;
     if constexpr (kNarrowColumns > 1) table.fold[kNarrow] = narrow<kNarrowColumns>;
     table.narrow_columns = kNarrowColumns;
-    table.short_row = kSerialRow > 0 ? 0 : (M::kTraits & (kSerial | kIndexed)) != 0 ? 12 : 6;
+    table.short_row = kShortRow;
     return table;
   }
 };
