@@ -28,10 +28,10 @@ class FloatModeGuard {
  public:
   explicit FloatModeGuard(const std::fenv_t& mode) { std::fesetenv(&mode); }
   FloatModeGuard(const FloatModeGuard&) = delete;
-  ~FloatModeGuard() { std::fesetenv(&own_); }
+  ~FloatModeGuard() { std::fesetenv(&saved_); }
 
  private:
-  std::fenv_t own_ = float_mode();
+  std::fenv_t saved_ = float_mode();
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The leaves of the CPU back end: loops over one block of memory, compiled from simd/ once for each
+// The leaves of the CPU back end: loops over one tile of memory, compiled from simd/ once for each
 // instruction set. The drivers that call them know no types.
 #pragma once
 
@@ -29,23 +29,23 @@ inline bool may_repeat(const plan::Problem& problem, Operand operand) {
 }
 
 enum Layout : u8 {
-  kRows,     // a block's rows are lines, and its width runs along the axis
-  kColumns,  // a block's rows are positions, and its width runs across lines
+  kRows,     // a tile's rows are lines, and its width runs along the axis
+  kColumns,  // a tile's rows are positions, and its width runs across lines
   // Columns that are contiguous and so few that one vector holds several positions.
   kNarrow,
   kLayouts
 };
 
 // The memory that one call of a loop takes. Only columns have several layers of lines.
-struct Block {
-  explicit Block(const plan::Problem& problem) : problem(problem) {}
+struct Tile {
+  explicit Tile(const plan::Problem& problem) : problem(problem) {}
 
   const plan::Problem& problem;  // for its options
   plan::PerOperand<Plane> plane{};
   i64 layers = 1;
   i64 rows = 1;
   i64 width = 1;
-  i64 position = 0;  // where the block begins, in the direction of travel
+  i64 position = 0;  // where the tile begins, in the direction of travel
 };
 
 // One monoid's loops. A state holds `lanes` lines side by side, but only one in a scan of rows.
@@ -61,15 +61,15 @@ struct Kernels {
 
   void (*clear)(void* states, i64 count);
   void (*merge)(void* states, const void* later, i64 count);
-  // Reads `width` seeds for each layer. Seeds and states of several words lie `pitch` apart.
-  void (*seed)(const Block& block, void* states);
+  // Reads `width` initial values for each layer. Those of several words lie `pitch` apart.
+  void (*initialise)(const Tile& tile, void* states);
 
-  // Each loop appends the block to `states`. If the block has a plane for results, a scan writes
+  // Each loop appends the tile to `states`. If the tile has a plane for results, a scan writes
   // them, with `carries` (which may be null) combined in front of each.
-  void (*fold[kLayouts])(const Block& block, void* states, const void* carries);
+  void (*fold[kLayouts])(const Tile& tile, void* states, const void* carries);
 
   // Writes `width` results, or a scan's states, for each layer.
-  void (*finish)(const Block& block, const void* states);
+  void (*finish)(const Tile& tile, const void* states);
 };
 
 // Casts adjacent elements as torch does. A pair is cast only to a pair or to bool.

@@ -29,8 +29,8 @@ constexpr i64 kLongChunkElements = 4 * kChunkElements;
 constexpr i64 kLeastLongChunks = 8;
 // A multiple of every vector width and run length, so that cutting there regroups nothing.
 constexpr i64 kWholeRuns = 16;
-// A block with fewer elements costs more to set up than to gather.
-constexpr i64 kSmallBlock = 64;
+// A tile with fewer elements costs more to set up than to gather.
+constexpr i64 kSmallTile = 64;
 // Each thread that shares a row of columns gets this many bytes, or its prefetches would steal the
 // cache lines that its neighbour is writing.
 constexpr i64 kMinRowBytes = 2048;
@@ -88,9 +88,9 @@ plan::StateLayout state_layout(const plan::Problem& problem) {
 Partition::Partition(const plan::Problem& problem)
     : problem(problem),
       by_segment(problem.has(kOffsets) &&
-                 (!problem.is_scan() || problem.has(kSeed) || problem.has(kState))),
+                 (!problem.is_scan() || problem.has(kInitial) || problem.has(kFinal))),
       gathered(problem.axis.rank() > 1 &&
-               problem.axis.back().size * problem.kept.back().size < kSmallBlock),
+               problem.axis.back().size * problem.kept.back().size < kSmallTile),
       kernels(choose_kernels(problem, by_segment, gathered)),
       columns(problem.columns || (problem.length() <= kernels.short_row && !problem.has(kOffsets))),
       length(problem.length()) {
@@ -110,8 +110,8 @@ Partition::Partition(const plan::Problem& problem)
 void Partition::choose_across() {
   const plan::Dims& kept = problem.kept;
   const plan::Dim* chosen = &kept.back();
-  // Tiny blocks take their lines from a longer dim, unless a scan would have to scatter results.
-  if (length * kept.back().size < kSmallBlock && !(problem.columns && problem.is_scan()) &&
+  // Tiny tiles take their lines from a longer dim, unless a scan would have to scatter results.
+  if (length * kept.back().size < kSmallTile && !(problem.columns && problem.is_scan()) &&
       problem.program == nullptr) {
     chosen = std::ranges::max_element(kept, {}, &plan::Dim::size);
     if (chosen->size < 4 * kept.back().size) chosen = &kept.back();
@@ -119,7 +119,7 @@ void Partition::choose_across() {
   across = *chosen;
   const bool narrow = problem.columns && across.size <= kernels.narrow_columns &&
                       problem.axis.rank() == 1 &&
-                      length * kept.back().size >= std::max<i64>(kSmallBlock, 4 * kernels.lanes);
+                      length * kept.back().size >= std::max<i64>(kSmallTile, 4 * kernels.lanes);
   layout = narrow ? kNarrow : columns ? kColumns : kRows;
   for (const plan::Dim& dim : kept) {
     if (&dim != chosen) outer.push_back(dim);
@@ -148,25 +148,25 @@ void Partition::choose_staging() {
 
 void Partition::choose_groups() {
   const bool scan = problem.is_scan();
-  const i64 run = gathered ? length : problem.axis.back().size;
+  const i64 stretch = gathered ? length : problem.axis.back().size;
   threads = static_cast<int>(
       std::clamp<i64>(problem.lines() * length / kElementsPerThread, 1, thread_count()));
 
   const i64 states = GroupStates::kBytes / kernels.state_bytes;
-  // The loops widen complex64 seeds and states.
-  const bool complex = plan::part_of(kernels.dtype[kSeed]) != kernels.dtype[kSeed];
+  // The loops widen complex64 initial values and states.
+  const bool complex = plan::part_of(kernels.dtype[kInitial]) != kernels.dtype[kInitial];
   const int bytes = std::max({plan::size_of(kernels.dtype[problem.lead]),
                               plan::size_of(problem.dtype[problem.lead]), complex ? 16 : 4});
   const i64 room = kStagedElements * 4 / bytes;
   i64 most = std::min(states * (one_state_per_line() ? 1 : kernels.lanes), room);
-  if (rows_stand_alone() && length < kSmallBlock) most = room;
+  if (rows_stand_alone() && length < kSmallTile) most = room;
   // Short rows are transposed whole, so that each is read and written once.
   const i64 depth = problem.columns ? std::min(length, kWholeRuns) : length;
   if (columns) {
     if (buffered) most = std::min(most, room / depth);
     if (length < kWholeRuns && !buffered) most = std::min(most, kShortColumns);
   } else {
-    most = std::clamp<i64>((buffered ? room : kLongChunkElements) / run, 1, most);
+    most = std::clamp<i64>((buffered ? room : kLongChunkElements) / stretch, 1, most);
   }
   if (most > kernels.lanes) most -= most % kernels.lanes;
 
@@ -183,8 +183,8 @@ void Partition::choose_groups() {
   const bool wide = problem.columns && finest >= threads;
   split = few && !scan && chunks >= (wide ? kGroupsPerThread : 1) * threads;
   if (few && !split) {
-    const i64 parts = threads / std::gcd<i64>(threads, outers);
-    groups_across_ = std::max(groups_across_, std::min(round_up(groups_across_, parts), finest));
+    const i64 shares = threads / std::gcd<i64>(threads, outers);
+    groups_across_ = std::max(groups_across_, std::min(round_up(groups_across_, shares), finest));
   }
   group_lines = ceil_div(across.size, groups_across_);
   if (columns && groups_across_ > 1) group_lines = round_up(group_lines, kernels.lanes);
@@ -194,8 +194,8 @@ void Partition::choose_groups() {
 
   const i64 buffer_rows =
       group_lines * length <= room ? length : room / group_lines / kWholeRuns * kWholeRuns;
-  piece = !buffered ? length : columns ? buffer_rows : room;
-  if (problem.has(kOffsets)) piece = std::min(piece, kMostFlags);
+  tile_length = !buffered ? length : columns ? buffer_rows : room;
+  if (problem.has(kOffsets)) tile_length = std::min(tile_length, kMostFlags);
 }
 
 // A group of few columns and positions costs more to set up than to fold, so groups span layers.

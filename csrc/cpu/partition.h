@@ -1,6 +1,6 @@
 // How a problem is cut for the CPU: lines into groups, and the axis into chunks.
 //
-// Chunks and pieces decide the bits, so they follow from the length and the inner size alone.
+// Chunks and tiles decide the bits, so they follow from the length and the inner size alone.
 // Groups and `split` decide only who does the work, so they may follow the batch and the threads.
 #pragma once
 
@@ -31,10 +31,10 @@ class Partition {
   Group group(i64 index) const;
 
   const plan::Problem& problem;
-  // Whether each segment is folded on its own, as it has a seed or a result. Otherwise offsets
-  // become flags, a block at a time.
+  // Whether each segment is folded alone, as it has an initial value or a result. Otherwise offsets
+  // become flags, a tile at a time.
   bool by_segment;
-  // Whether the axis's innermost dim is so short that a block is gathered from several runs of it.
+  // Whether the axis's innermost dim is so short that a tile gathers several stretches of it.
   bool gathered;
   const Kernels& kernels;
   bool columns;             // whether the loops see columns, which may be transposed short rows
@@ -47,7 +47,7 @@ class Partition {
   bool buffered = false;  // whether any operand that follows the axis is staged
 
   i64 length;
-  i64 piece;  // the most positions in a block
+  i64 tile_length;  // the most positions in a tile
   i64 chunk;
   i64 chunks;
 
@@ -59,14 +59,15 @@ class Partition {
 
   bool one_state_per_line() const { return ordered_ && !columns; }
 
-  // Whether the whole axis is one chunk of a longer scan that must not step down. Its opaque seed
-  // is then the carry of the chunks before, so its last result is exactly the next call's carry.
+  // Whether the whole axis is one chunk of a longer scan that must not step down. Its opaque
+  // initial state is then the carry of the chunks before, so its last result is exactly the next
+  // call's carry.
   bool is_one_chunk_of_many() const { return problem.opaque != 0 && (kernels.laws & kMonotone); }
 
-  // Whether a row that fits one block is scanned with no state in memory.
+  // Whether a row that fits one tile is scanned with no state in memory.
   bool rows_stand_alone() const {
     return problem.is_scan() && !columns && problem.axis.rank() == 1 && problem.ahead == 0 &&
-           !problem.has(kSeed) && !problem.has(kState);
+           !problem.has(kInitial) && !problem.has(kFinal);
   }
 
  private:

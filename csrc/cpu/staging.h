@@ -1,12 +1,12 @@
 // Carries elements between a tensor and a dense buffer, for operands that the loops cannot use
-// where they lie: those with a stride along the block's width, or of another type.
+// where they lie: those with a stride along the tile's width, or of another type.
 #pragma once
 
 #include "cpu/kernels.h"
 
 namespace lanefold::cpu {
 
-// The most elements of a staged block, if they take 4 bytes or fewer. The buffers of one block stay
+// The most elements of a staged tile, if they take 4 bytes or fewer. The buffers of one tile stay
 // in the nearest caches.
 inline constexpr i64 kStagedElements = 4096;
 

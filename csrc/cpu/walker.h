@@ -1,4 +1,4 @@
-// One thread's walk over groups of lines: it cuts them into blocks, stages the operands that need
+// One thread's walk over groups of lines: it cuts them into tiles, stages the operands that need
 // it, and calls the loops.
 #pragma once
 
@@ -11,8 +11,8 @@ class Walker {
  public:
   explicit Walker(const Partition& partition);
 
-  // Sets the states to the seeds of a segment, or to the identity.
-  void start(const Group& group, i64 segment, void* states);
+  // Sets the states to the initial values of a segment, or to the identity.
+  void initialise(const Group& group, i64 segment, void* states);
   // These take the group's positions in [begin, end). See `Kernels` for the states.
   void fold(const Group& group, i64 begin, i64 end, void* states);
   void scan(const Group& group, i64 begin, i64 end, void* states, const void* carries);
@@ -25,7 +25,7 @@ class Walker {
   GroupStates& running() { return workspace_->running; }
 
  private:
-  // Calls `visit(operand)` for each result that is present, except `kState`.
+  // Calls `visit(operand)` for each result that is present, except `kFinal`.
   template <class Visitor>
   void for_each_result(Visitor visit) const {
     for (int k = 0; k < problem_.results; ++k) {
@@ -33,7 +33,7 @@ class Walker {
     }
   }
 
-  // Sets up `block_` for as many positions from `begin` as fit, and returns their number.
+  // Sets up `tile_` for as many positions from `begin` as fit, and returns their number.
   i64 read(const Group& group, i64 begin, i64 end);
   // Where the `count` positions from `begin` start in memory.
   i64 place_of(i64 begin, i64 count) const;
@@ -52,14 +52,14 @@ class Walker {
   Window end_window(Operand operand, const Group& group, i64 segment) const;
   // Copies between the group's states and one opaque state of each of its lines.
   void copy_opaque(Operand operand, const Group& group, i64 number, std::byte* states);
-  // These set up `block_` for the loops that seed and finish states.
+  // These set up `tile_` for the loops that initialise and finish states.
   void shape_ends(const Group& group);
   Plane end_plane(Operand operand, Window window);
 
   const Partition& partition_;
   const plan::Problem& problem_;
   const Kernels& kernels_;
-  Block block_;
+  Tile tile_;
   WorkspaceLoan workspace_;
 };
 

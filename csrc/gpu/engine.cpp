@@ -59,7 +59,7 @@ std::shared_ptr<const Engine::Prepared> Engine::find_or_prepare(const plan::Prob
   return prepared;
 }
 
-void Engine::run(const plan::Problem& problem, Host& host) {
+void Engine::solve(const plan::Problem& problem, Host& host) {
   const std::shared_ptr<const Prepared> prepared = find_or_prepare(problem);
   KernelSet& kernels = prepared->kernels;
   if (device_.checks_kernels && !kernels.is_admitted()) {

@@ -23,7 +23,7 @@ class Engine {
   void set_device(const plan::Device& device);
 
   // Any error in planning, compiling or checking is thrown before the call's first launch.
-  void run(const plan::Problem& problem, Host& host);
+  void solve(const plan::Problem& problem, Host& host);
 
  private:
   // All that calls with one signature share.

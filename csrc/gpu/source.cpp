@@ -14,8 +14,8 @@ constexpr const char* kKernelNames[] = {LF_KERNELS(LF_SECOND_WORD)};
 constexpr const char* kDtypeNames[] = {LF_DTYPES(LF_FIRST_WORD)};
 #undef LF_FIRST_WORD
 #undef LF_SECOND_WORD
-constexpr const char* kOperandNames[] = {"Input", "First", "Second", "State",
-                                         "Flags", "Seed",  "Offsets"};
+constexpr const char* kOperandNames[] = {"Input", "First",   "Second", "Final",
+                                         "Flags", "Initial", "Offsets"};
 constexpr const char* kAccessNames[] = {"kAbsent", "kAlong",    "kAcross",    "kFlat", "kUnaligned",
                                         "kDirect", "kConstant", "kImmediate", "kEnds", "kOpaque"};
 constexpr const char* kImageNames[] = {"kPaddedRows", "kWideColumns", "kDense"};
@@ -52,7 +52,7 @@ std::string port_or_ports(const plan::KernelSpec& spec, Operand operand) {
   };
   if (operand == kInput && takes_program(spec)) return ports(plan::input_operand, spec.inputs);
   if (!is_own(spec.fold) || operand == kFlags || operand == kOffsets) return port(spec, operand);
-  if (operand == kSeed || operand == kState) return "Packed<" + port(spec, operand) + ">";
+  if (operand == kInitial || operand == kFinal) return "Packed<" + port(spec, operand) + ">";
   return ports(plan::result_operand, operand == kFirst ? spec.program->results : 0);
 }
 

@@ -58,7 +58,7 @@ struct Division {
 };
 
 template <class I>
-LF_FN Division<I> divide(I n, LF_CONSTANT Divisor& d) {
+LF_FN Division<I> divide(I n, LF_CONSTANT FastDivisor& d) {
   const u32 high = static_cast<u32>(u64{static_cast<u32>(n)} * static_cast<u32>(d.magic) >> 32);
   const I quotient = sizeof(I) == 4 ? static_cast<I>((high + static_cast<u32>(n)) >> d.shift)
                                     : n / static_cast<I>(d.value);

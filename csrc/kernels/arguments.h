@@ -11,9 +11,9 @@ enum Operand : int {
   kInput,
   kFirst,  // the first result
   kSecond,
-  kState,  // a scan's last carry, unrounded
-  kFlags,  // the heads of a scan's segments, or the elements that a reduction keeps
-  kSeed,   // the initial value
+  kFinal,    // a scan's last carry, unrounded
+  kFlags,    // the heads of a scan's segments, or the elements that a reduction keeps
+  kInitial,  // the initial value
   kOffsets,
   // Only a fold with a program has the operands that follow.
   kMoreInputs,
@@ -40,9 +40,10 @@ enum Image : int { kPaddedRows, kWideColumns, kDense };
 
 enum Schedule : int {
   kStream,      // a block walks its lines from end to end
-  kSplit,       // a block takes one part of the axis, and leaves its total in scratch
+  kSplit,       // a block takes one chunk of the axis, and leaves its total in scratch
   kRescan,      // a block scans one tile from the totals that earlier launches left
-  kSinglePass,  // a block takes one part, and the totals of other parts as their blocks leave them
+  kSinglePass,  // a block takes one chunk, and the totals of other chunks as their blocks leave
+                // them
 };
 
 // Scratch begins with counters, which every kernel leaves at zero. A scan has one, with a cache
@@ -50,7 +51,7 @@ enum Schedule : int {
 enum : int { kTicketWords = 16, kGroupCounters = 256 };
 
 // Divides numbers below 2^31 by a multiplication (Granlund and Montgomery).
-struct Divisor {
+struct FastDivisor {
   i64 value;
   i64 magic;
   i64 shift;
@@ -58,7 +59,7 @@ struct Divisor {
 
 template <int N>
 struct Extent {
-  Divisor size;
+  FastDivisor size;
   i64 stride[N];
 };
 
@@ -66,27 +67,27 @@ struct Geometry {
   i64 epoch;  // marks what this launch publishes, among what earlier ones left in scratch
   i64 lines;
   i64 length;
-  Divisor group_lines;  // the lines of one block
-  Divisor groups;
-  i64 part_length;  // the positions that one block takes of a split line
-  Divisor parts;
-  i64 level;           // the level of the tree of tiles that `ScanLevel` fills
-  i64 parts_team_log;  // log2 of the threads that fold the parts of a reduction's line
+  FastDivisor group_lines;  // the lines of one block
+  FastDivisor groups;
+  i64 chunk_length;  // the positions that one block takes of a split line
+  FastDivisor chunks;
+  i64 level;            // the level of the tree of tiles that `ScanLevel` fills
+  i64 chunks_team_log;  // log2 of the threads that fold the chunks of a reduction's line
 
-  i64 team_log;   // for `C::kAnyTeam`: log2 of the threads that share a line
-  i64 items;      // for `kDense`: the positions in a thread's run
-  Divisor span;   // for `kDense`: the positions in a tile
-  Divisor inner;  // for `kDense`: the lines that are interleaved in memory
-  i64 segments;   // the segments of a line, or the opaque states that it has
+  i64 team_log;       // for `C::kAnyTeam`: log2 of the threads that share a line
+  i64 items;          // for `kDense`: the positions in a thread's run
+  FastDivisor span;   // for `kDense`: the positions in a tile
+  FastDivisor inner;  // for `kDense`: the lines that are interleaved in memory
+  i64 segments;       // the segments of a line, or the opaque states that it has
 
   // See `Finish`. The parameter comes as the bits of a Value.
   i64 parameter;
   i64 variant;
   i64 counts;
 
-  // The bytes of an input and of a seed that are `kImmediate`.
+  // The bytes of an input and of an initial value that are `kImmediate`.
   i64 input[2];
-  i64 seed[2];
+  i64 initial[2];
 };
 
 // A kernel's arguments. N is the number of its operands.

@@ -23,8 +23,9 @@ struct End {
     const i64 place = offset(args, line, segment);
     if (P::kAccess == kEnds)
       return element_of<Value, Value>(Pack<T, 1>::load(data_of<P>(buffers) + place), 0);
-    // An immediate seed is one number, but a complex sum has a real line and an imaginary line.
-    const Pack<T, 1> number{words_of(args.geometry.seed[0], args.geometry.seed[1])};
+    // An immediate initial value is one number, but a complex sum has a real line and an imaginary
+    // line.
+    const Pack<T, 1> number{words_of(args.geometry.initial[0], args.geometry.initial[1])};
     constexpr int kNext = sizeof(T) < 16 ? 1 : 0;
     return choose(place == 0, element_of<Value, Value>(number, 0),
                   element_of<Value, Value>(number, kNext));
@@ -47,8 +48,8 @@ struct End {
   }
 };
 
-// An operand that carries a fold from one call to another: `kSeed` or `kState`. It holds a value,
-// which is lifted as if it were the fold's first element.
+// An operand that carries a fold from one call to another: `kInitial` or `kFinal`. It holds a
+// value, which is lifted as if it were the fold's first element.
 template <class C, class P>
 struct Carry {
   using M = typename C::Monoid;
@@ -119,12 +120,12 @@ struct Ends {
             geometry.variant != 0, geometry.counts != 0};
   }
 
-  static LF_FN State seed(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
-                          Index segment) {
-    return Carry<C, typename C::Seed>::load(buffers, args, line, segment);
+  static LF_FN State initial(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
+                             Index segment) {
+    return Carry<C, typename C::Initial>::load(buffers, args, line, segment);
   }
 
-  // Writes the results of N adjacent lines, from totals that include their seeds.
+  // Writes the results of N adjacent lines, from totals that include their initial values.
   template <int N>
   static LF_FN void deliver(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
                             Index segment, Array<State, N> totals) {
@@ -139,7 +140,7 @@ struct Ends {
     }
     End<C, typename C::First>::store(buffers, args, line, segment, first);
     End<C, typename C::Second>::store(buffers, args, line, segment, second);
-    Carry<C, typename C::State>::store(buffers, args, line, segment, totals, first);
+    Carry<C, typename C::Final>::store(buffers, args, line, segment, totals, first);
   }
 };
 
@@ -149,12 +150,12 @@ struct MergeStates {
   using Index = typename C::Index;
   struct Shared {};
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& /*shared*/,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                          LF_SHARED Shared& /*shared*/, u32 tid, u32 block) {
     const Index line = static_cast<Index>(block) * C::kThreads + static_cast<Index>(tid);
     if (line >= args.geometry.lines) return;
     const Array<typename C::Monoid::State, 1> total{{Carry<C, typename C::Input>::append(
-        Ends<C>::seed(buffers, args, line, 0), buffers, args, line)}};
+        Ends<C>::initial(buffers, args, line, 0), buffers, args, line)}};
     Ends<C>::deliver(buffers, args, line, 0, total);
   }
 };

@@ -33,7 +33,7 @@ struct Ports {
   LF_CONST int kPack = Head::kPack;
 };
 
-// The port of a user's seed or state, which has one 64-bit word for each field.
+// The port of a user's initial value or state, which has one 64-bit word for each field.
 template <class P>
 struct Packed {
   LF_CONST bool kPresent = P::kPresent;
@@ -80,7 +80,7 @@ struct Stage<C, Ports<Q...>, T> {
   template <class P>
   using Of = Stage<C, typename Field<Ordinal<P>::kValue, Tuple<Q...>>::Type>;
   template <class P>
-  using Part = SharedField<Ordinal<P>::kValue, Shared>;
+  using Member = SharedField<Ordinal<P>::kValue, Shared>;
 };
 
 template <class C, class T, Operand kResult, Access kAccess, int N, class... Q>
@@ -98,13 +98,13 @@ struct Mover<C, Ports<P...>, S> {
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                          LF_SHARED typename S::Shared& stage, u32 tid) {
     in_any_order(
-        (Loader<C, P>::load(buffers, args, tile, S::template Part<P>::of(stage), tid), 0)...);
+        (Loader<C, P>::load(buffers, args, tile, S::template Member<P>::of(stage), tid), 0)...);
   }
 
   static LF_FN void store(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                           LF_SHARED const typename S::Shared& stage, u32 tid) {
     in_any_order((Mover<C, P, typename S::template Of<P>>::store(
-                      buffers, args, tile, S::template Part<P>::of(stage), tid),
+                      buffers, args, tile, S::template Member<P>::of(stage), tid),
                   0)...);
   }
 };
@@ -135,7 +135,7 @@ struct Strand<C, Ports<P...>, S, T> {
         args, Reader<C, P>::template read<
                   Either<kCasts, Element, typename P::Type>,
                   Either<kCasts, typename C::Monoid::Value, Held<typename P::Type>>, N>(
-                  buffers, args, tile, seat, k, count, S::template Part<P>::of(stage))...);
+                  buffers, args, tile, seat, k, count, S::template Member<P>::of(stage))...);
   }
 
   template <class X, int N>
@@ -143,7 +143,7 @@ struct Strand<C, Ports<P...>, S, T> {
                           int k, Array<X, N> values, LF_SHARED typename S::Shared& stage) {
     in_any_order(
         (Strand<C, P, typename S::template Of<P>>::write(
-             buffers, args, tile, seat, k, column_of<P>(values), S::template Part<P>::of(stage)),
+             buffers, args, tile, seat, k, column_of<P>(values), S::template Member<P>::of(stage)),
          0)...);
   }
 };

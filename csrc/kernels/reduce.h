@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/mover.h"
-#include "kernels/parts.h"
+#include "kernels/outlet.h"
 
 namespace lanefold {
 
@@ -41,7 +41,7 @@ struct Trip {
   }
 };
 
-// One block's group of lines and part of the axis, with the steps that all reductions share.
+// One block's group of lines and chunk of the axis, with the steps that all reductions share.
 template <class C>
 struct Reduction {
   using M = typename C::Monoid;
@@ -52,7 +52,7 @@ struct Reduction {
   static_assert((M::kLaws & kCommutative) != 0, "these kernels reorder operands");
 
   Index group;
-  u32 part;
+  u32 chunk;
   Index begin;
   Index end;
 
@@ -60,11 +60,11 @@ struct Reduction {
   static LF_FN Reduction of_block(LF_CONSTANT Geometry& geometry, u32 block) {
     const Index length = static_cast<Index>(geometry.length);
     if (C::kSchedule == kStream) return {static_cast<Index>(block), 0, 0, length};
-    const Division<u32> where = divide(block, C::kColumns ? geometry.groups : geometry.parts);
-    const u32 part = C::kColumns ? where.quotient : where.remainder;
-    const Index begin = static_cast<Index>(part * geometry.part_length);
-    return {static_cast<Index>(C::kColumns ? where.remainder : where.quotient), part, begin,
-            begin + smaller(length - begin, static_cast<Index>(geometry.part_length))};
+    const Division<u32> where = divide(block, C::kColumns ? geometry.groups : geometry.chunks);
+    const u32 chunk = C::kColumns ? where.quotient : where.remainder;
+    const Index begin = static_cast<Index>(chunk * geometry.chunk_length);
+    return {static_cast<Index>(C::kColumns ? where.remainder : where.quotient), chunk, begin,
+            begin + smaller(length - begin, static_cast<Index>(geometry.chunk_length))};
   }
 
   using Input = Trip<C, typename C::Input>;
@@ -149,8 +149,8 @@ struct ReduceRows {
     return R::fold(args, run, count * kPack);
   }
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                          u32 tid, u32 block) {
     LF_CONSTANT Geometry& geometry = args.geometry;
     const R share = R::of_block(geometry, block);
     const u32 team = team_of<C>(geometry);
@@ -171,7 +171,8 @@ struct ReduceRows {
       }
     }
     const Array<State, 1> totals{{Team::reduce(total, shared.team, tid, team)}};
-    if (real && Team::leads(tid, team)) Outlet<C>::deliver(buffers, args, line, share.part, totals);
+    if (real && Team::leads(tid, team))
+      Outlet<C>::deliver(buffers, args, line, share.chunk, totals);
     Outlet<C>::close(buffers, args, shared.outlet, tid, share.group);
   }
 };
@@ -221,7 +222,7 @@ struct ReduceColumns {
         }
         const Index line = share.group * (kWidth * kPack) +
                            static_cast<Index>(n / kTogether * kPack + first + n % kTogether);
-        if (line < args.geometry.lines) Outlet<C>::deliver(buffers, args, line, share.part, total);
+        if (line < args.geometry.lines) Outlet<C>::deliver(buffers, args, line, share.chunk, total);
       }
     }
   }
@@ -240,8 +241,8 @@ struct ReduceColumns {
     }
   }
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                          u32 tid, u32 block) {
     const R share = R::of_block(args.geometry, block);
     const Index line = (share.group * kWidth + static_cast<Index>(tid % kWidth)) * kPack;
     const bool real = line < args.geometry.lines;
@@ -259,7 +260,7 @@ struct ReduceColumns {
       }
     }
     if (C::kTeam > 1) merge(buffers, args, shared, tid, share, totals);
-    if (C::kTeam == 1 && real) Outlet<C>::deliver(buffers, args, line, share.part, totals);
+    if (C::kTeam == 1 && real) Outlet<C>::deliver(buffers, args, line, share.chunk, totals);
     Outlet<C>::close(buffers, args, shared.outlet, tid, share.group);
   }
 };
@@ -319,8 +320,8 @@ struct ReduceTiles {
                   fold_batch(buffers, args, shared, tile, seat, k, seat.count - k));
   }
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                          u32 tid, u32 block) {
     LF_CONSTANT Geometry& geometry = args.geometry;
     const R share = R::of_block(geometry, block);
     const u32 team = team_of<C>(geometry);
@@ -342,7 +343,7 @@ struct ReduceTiles {
         const Array<State, 1> totals{{Team::reduce(total, shared.team, tid, team)}};
         if (seat.line < tile.lines && Team::leads(tid, team)) {
           const Index line = tile.line + static_cast<Index>(seat.line);
-          Outlet<C>::deliver(buffers, args, line, share.part, totals);
+          Outlet<C>::deliver(buffers, args, line, share.chunk, totals);
         }
       }
       if (last) break;

@@ -16,8 +16,8 @@ struct Scan {
   using Team = TeamScan<M, C::kThreads, C::kTeam, Tile<C>::kStride>;
   using Nodes = TileTree<C>;
   using Path = typename Nodes::Path;
-  LF_CONST bool kSeeded = C::Seed::kPresent && !C::Offsets::kPresent;
-  LF_CONST int kCarries = Team::kLevels + C::kLevels + (kSeeded ? 1 : 0);
+  LF_CONST bool kInitialPerLine = C::Initial::kPresent && !C::Offsets::kPresent;
+  LF_CONST int kCarries = Team::kLevels + C::kLevels + (kInitialPerLine ? 1 : 0);
   using Left = Carries<M, (kCarries > 0 ? kCarries : 1)>;
 
   struct Shared {
@@ -28,11 +28,11 @@ struct Scan {
     u32 ticket;
   };
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& shared,
+                          u32 tid, u32 block) {
     // Blocks may start in any order. Numbered by ticket, a block waits only for running blocks.
     if (C::kSchedule == kSinglePass) {
-      const i64 blocks = args.geometry.groups.value * args.geometry.parts.value;
+      const i64 blocks = args.geometry.groups.value * args.geometry.chunks.value;
       if (tid == 0) shared.ticket = take_ticket(scratch_of<u32>(buffers), static_cast<u32>(blocks));
       block_barrier();
       block = shared.ticket;
@@ -42,7 +42,7 @@ struct Scan {
       scan_tile(buffers, args, shared, tid, where.remainder, where.quotient);
       return;
     }
-    const u32 tiles = C::kLevels == 0 ? 1 : static_cast<u32>(args.geometry.parts.value);
+    const u32 tiles = C::kLevels == 0 ? 1 : static_cast<u32>(args.geometry.chunks.value);
     for (u32 number = 0; number < tiles; ++number) {
       if (number > 0) block_barrier();
       scan_tile(buffers, args, shared, tid, block, number);
@@ -63,23 +63,23 @@ struct Scan {
     LF_NO_UNROLL
     for (u32 round = 0; round < Tile<C>::rounds(geometry, tile); ++round) {
       passage.seat = Tile<C>::seat(geometry, tile, tid, round);
-      State seed = M::identity();
-      if (kSeeded && passage.seat.count > 0)
-        seed = Ends<C>::seed(buffers, args, Passage::line(passage), 0);
+      State initial = M::identity();
+      if (kInitialPerLine && passage.seat.count > 0)
+        initial = Ends<C>::initial(buffers, args, Passage::line(passage), 0);
       Left left = Left::none();
       const State total = Team::scan(Passage::total(buffers, args, shared.stages, passage), left,
                                      shared.team, tid, team_of<C>(geometry));
       if (C::kLevels > 0) {
         look_back(buffers, args, shared, tid, group, number, total);
         const bool shows =
-            !Passage::kReduces || Passage::kByOffsets || number + 1 == geometry.parts.value;
+            !Passage::kReduces || Passage::kByOffsets || number + 1 == geometry.chunks.value;
         if (C::kSchedule == kSplit || !shows) return;
         LF_UNROLL
         for (int k = 0; k < C::kLevels; ++k) {
           Left::push(left, Team::kLevels + k, shared.path[passage.seat.line].at[k]);
         }
       }
-      if (kSeeded) Left::push(left, kCarries - 1, seed);
+      if (kInitialPerLine) Left::push(left, kCarries - 1, initial);
       Passage::replay(buffers, args, shared.stages, passage, left);
     }
 

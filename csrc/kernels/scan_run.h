@@ -19,25 +19,25 @@ struct Stages {
   using Input = Stage<C, typename C::Input>;
   using FirstHost = Host<C, typename C::Input, typename C::First>;
   using SecondHost = Host<C, typename C::Input, typename C::Second>;
-  using OwnFirst = Stage<C, Either<C::kFirstInPlace, None, typename C::First>>;
-  using OwnSecond = Stage<C, Either<C::kSecondInPlace, None, typename C::Second>, SecondSlot>;
-  using First = Either<C::kFirstInPlace, typename FirstHost::Type, OwnFirst>;
-  using Second = Either<C::kSecondInPlace, typename SecondHost::Type, OwnSecond>;
+  using SeparateFirst = Stage<C, Either<C::kFirstInPlace, None, typename C::First>>;
+  using SeparateSecond = Stage<C, Either<C::kSecondInPlace, None, typename C::Second>, SecondSlot>;
+  using First = Either<C::kFirstInPlace, typename FirstHost::Type, SeparateFirst>;
+  using Second = Either<C::kSecondInPlace, typename SecondHost::Type, SeparateSecond>;
 
   typename Input::Shared input;
   typename Stage<C, typename C::Flags>::Shared flags;
-  typename OwnFirst::Shared own_first;
-  typename OwnSecond::Shared own_second;
+  typename SeparateFirst::Shared separate_first;
+  typename SeparateSecond::Shared separate_second;
 
   static LF_FN LF_SHARED typename First::Shared& first(LF_SHARED Stages& s) {
     using Pointer = LF_SHARED typename First::Shared*;
     return C::kFirstInPlace ? *reinterpret_cast<Pointer>(&FirstHost::of(s.input))
-                            : *reinterpret_cast<Pointer>(&s.own_first);
+                            : *reinterpret_cast<Pointer>(&s.separate_first);
   }
   static LF_FN LF_SHARED typename Second::Shared& second(LF_SHARED Stages& s) {
     using Pointer = LF_SHARED typename Second::Shared*;
     return C::kSecondInPlace ? *reinterpret_cast<Pointer>(&SecondHost::of(s.input))
-                             : *reinterpret_cast<Pointer>(&s.own_second);
+                             : *reinterpret_cast<Pointer>(&s.separate_second);
   }
 
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
@@ -69,10 +69,10 @@ struct ScanRun {
   using Step = ItemOf<M>;
   using Shown = decltype(M::finish(State{}, Finish<Value>{}));
   LF_CONST bool kByOffsets = C::Offsets::kPresent;
-  LF_CONST bool kSeedsSegments = kByOffsets && C::Seed::kPresent;
+  LF_CONST bool kInitialPerSegment = kByOffsets && C::Initial::kPresent;
   // A reduction that has offsets, or must keep its order, is a scan that writes only at the ends.
   LF_CONST bool kReduces = C::First::kAccess == kEnds || C::Second::kAccess == kEnds;
-  LF_CONST bool kDelivers = kReduces || C::State::kPresent;
+  LF_CONST bool kDelivers = kReduces || C::Final::kPresent;
   // A run is taken in whole batches, and its remainder one element at a time. In a padded image the
   // remainder is a whole batch: the line has room after it, and garbage there reaches no result.
   LF_CONST int kRest = C::kImage == kPaddedRows ? C::kBatch : 1;
@@ -122,16 +122,17 @@ struct ScanRun {
     return items;
   }
 
-  // At a head, finds the new segment's number, and restarts the state from that segment's seed.
+  // At a head, finds the new segment's number, and restarts the state from that segment's initial
+  // value.
   static LF_FN void cross_border(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
                                  LF_THREAD ScanRun& run, LF_THREAD State& state,
                                  LF_THREAD Step& item, int k) {
-    if (!kByOffsets || !(kSeedsSegments || kDelivers)) return;
+    if (!kByOffsets || !(kInitialPerSegment || kDelivers)) return;
     if (item.head == 0 || k >= run.seat.count) return;
     LF_THREAD Index& segment = run.borders.segment;
     segment = Segments<C>::seek(args, Segments<C>::of(buffers), segment, item.position);
-    if (!kSeedsSegments) return;
-    state = headed(Ends<C>::seed(buffers, args, line(run), Segments<C>::number(args, segment)));
+    if (!kInitialPerSegment) return;
+    state = headed(Ends<C>::initial(buffers, args, line(run), Segments<C>::number(args, segment)));
     item.head = 0;
   }
 
@@ -156,7 +157,7 @@ struct ScanRun {
       bool sound = true;
       LF_UNROLL
       for (int b = 0; b < N; ++b) {
-        if (kSeedsSegments) cross_border(buffers, args, run, state, batch.at[b], k + b);
+        if (kInitialPerSegment) cross_border(buffers, args, run, state, batch.at[b], k + b);
         state = Steps::append(state, batch.at[b]);
         sound &= Steps::is_sound(state, passage.state);
       }
@@ -186,7 +187,7 @@ struct ScanRun {
       for (int b = 0; b < N; ++b) {
         Step item = batch.at[b];
         cross_border(buffers, args, run, state, item, k + b);
-        const State before = choose(kSeedsSegments && batch.at[b].head != 0, state, shown);
+        const State before = choose(kInitialPerSegment && batch.at[b].head != 0, state, shown);
         state = Steps::append(state, item);
         sound &= Steps::is_sound(state, passage.state);
         shown = Left::apply(passage.left, state);

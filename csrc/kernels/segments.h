@@ -102,8 +102,8 @@ struct EmptySegments {
   using Index = typename C::Index;
   struct Shared {};
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& /*shared*/,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                          LF_SHARED Shared& /*shared*/, u32 tid, u32 block) {
     LF_CONSTANT Geometry& geometry = args.geometry;
     const i64 task = i64{block} * C::kThreads + tid;
     const i64 line = task / geometry.segments;
@@ -114,9 +114,9 @@ struct EmptySegments {
     require_offsets(begin <= end && (segment > 0 || begin == 0) &&
                     (segment + 1 < geometry.segments || end == geometry.length));
     if (begin != end) return;
-    const Array<typename C::Monoid::State, 1> seed{
-        {Ends<C>::seed(buffers, args, static_cast<Index>(line), segment)}};
-    Ends<C>::deliver(buffers, args, static_cast<Index>(line), segment, seed);
+    const Array<typename C::Monoid::State, 1> initial{
+        {Ends<C>::initial(buffers, args, static_cast<Index>(line), segment)}};
+    Ends<C>::deliver(buffers, args, static_cast<Index>(line), segment, initial);
   }
 };
 

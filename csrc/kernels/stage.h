@@ -152,15 +152,15 @@ struct Strand {
     const Places at = places(args, tile, seat, k);
     LF_UNROLL
     for (int b = 0; b < N; b += kWide) {
-      Array<X, kWide> part;
+      Array<X, kWide> pack;
       LF_UNROLL
-      for (int j = 0; j < kWide; ++j) part.at[lane(j)] = values.at[b + j];
-      const Array<u32, 4> words = Encoder<T>::pack(part).words;
+      for (int j = 0; j < kWide; ++j) pack.at[lane(j)] = values.at[b + j];
+      const Array<u32, 4> words = Encoder<T>::pack(pack).words;
       if (P::kStaged) {
         SharedTransfer<kWide * sizeof(T)>::store(stage.slots + (at.slot + b * at.slot_step), words);
       }
       if (P::kAccess == kDirect)
-        store_values(data_of<P>(buffers) + at.offset + b * at.offset_step, part);
+        store_values(data_of<P>(buffers) + at.offset + b * at.offset_step, pack);
     }
   }
 };

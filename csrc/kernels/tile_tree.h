@@ -41,7 +41,7 @@ struct TileTree {
     LF_CONSTANT Geometry& geometry = args.geometry;
     return {scratch_of<u64>(buffers),
             static_cast<u32>(geometry.epoch),
-            static_cast<u32>(geometry.parts.value),
+            static_cast<u32>(geometry.chunks.value),
             group,
             line,
             line < geometry.group_lines.value};
@@ -170,8 +170,8 @@ struct ScanLevel {
   using Nodes = TileTree<C>;
   struct Shared {};
 
-  static LF_FN void run(Buffers<C> buffers, LF_CONSTANT Args<C>& args, LF_SHARED Shared& /*shared*/,
-                        u32 tid, u32 block) {
+  static LF_FN void entry(Buffers<C> buffers, LF_CONSTANT Args<C>& args,
+                          LF_SHARED Shared& /*shared*/, u32 tid, u32 block) {
     const int level = static_cast<int>(args.geometry.level);
     const Division<u32> where = divide(block, args.geometry.groups);
     const auto line = Nodes::line_of(buffers, args, where.remainder, tid / C::kTeam);

@@ -29,18 +29,18 @@ void set_options(plan::Problem& problem, const Call& call, int64_t length) {
   problem.variant = call.op.variant;
   // The host would have to wait for a GPU to learn the lengths of the other shards.
   const bool knows_length = !request.is_shard || runs_on_host(request.input.device());
-  problem.counts = call.op.divisor != Divisor::kNone && (request.selects() || !knows_length);
+  problem.counts = call.op.normaliser != Normaliser::kNone && (request.selects() || !knows_length);
   problem.reverse = request.options.reverse;
   problem.exclusive = request.options.exclusive || call.fold == plan::Fold::kAdjoint;
   problem.ignores_nan = request.options.ignore_nan && at::isFloatingType(call.element);
   problem.segments = call.segments;
 
-  const double correction = call.op.divisor == Divisor::kFreedom ? request.correction : 0;
+  const double correction = call.op.normaliser == Normaliser::kFreedom ? request.correction : 0;
   if (call.fold == plan::Fold::kNormP) {
     problem.parameter = request.order;
   } else if (problem.counts) {
     problem.parameter = correction;
-  } else if (call.op.divisor != Divisor::kNone) {
+  } else if (call.op.normaliser != Normaliser::kNone) {
     problem.parameter = length > 0 ? std::max(static_cast<double>(length) - correction, 0.0) : 0;
   }
 }
@@ -73,7 +73,8 @@ i64 bits_of(const at::Scalar& number, plan::Dtype dtype) {
                                        : std::bit_cast<i32>(static_cast<float>(number.toDouble()));
 }
 
-// A view of field k of each packed seed or state. A float32 takes the low half of its word.
+// A view of field k of each packed initial value or state. A float32 takes the low half of its
+// word.
 Tensor field_of(const Tensor& first_words, size_t k, at::ScalarType type) {
   const Tensor words =
       first_words.as_strided(first_words.sizes(), first_words.strides(), static_cast<int64_t>(k));
@@ -90,7 +91,7 @@ class Binding {
     for (int k = 0; k < std::ssize(call.dtypes); ++k)
       bind(plan::result_operand(skipped + k), results[k]);
     states_ = at::TensorList(results).slice(call.dtypes.size());
-    if (!states_.empty()) bind(kState, is_own(call.fold) ? keep(make_words()) : states_[0]);
+    if (!states_.empty()) bind(kFinal, is_own(call.fold) ? keep(make_words()) : states_[0]);
     // Inputs come second, as asking to write moves a tensor that was copied lazily. No kernel reads
     // a real number as a complex one.
     const bool complex = at::isComplexType(element_);
@@ -109,7 +110,7 @@ class Binding {
       const Tensor numbers = request.input.eq(request.input);
       bind(kFlags, keep(request.flags != nullptr ? numbers.logical_and(*request.flags) : numbers));
     }
-    if (request.initial != nullptr) bind_seed(*request.initial);
+    if (request.initial != nullptr) bind_initial(*request.initial);
     if (request.offsets != nullptr) bind(kOffsets, keep(request.offsets->contiguous()));
     // A kernel that reads bool takes any byte but zero as true.
     if (element_ == at::kBool && request.input.element_size() == 1 && problem_.program == nullptr) {
@@ -132,13 +133,13 @@ class Binding {
     problem_.tensor[operand] = nullptr;
   }
 
-  // Makes room for the opaque state of each line, which `run` fills.
+  // Makes room for the opaque state of each line, which `solve` fills.
   Tensor add_total() {
-    problem_.opaque |= 1U << kState;
+    problem_.opaque |= 1U << kFinal;
     const auto [shape, options] = form_of_states();
     // The padding is cleared, as it travels to other processes.
     Tensor total = at::zeros(shape, options);
-    bind_opaque(kState, total);
+    bind_opaque(kFinal, total);
     return total;
   }
 
@@ -162,18 +163,18 @@ class Binding {
                 call_.op.name, "(): the states of the shards are not those of this call");
     // With no states to read, the kernel still needs an address.
     read_states(kInput, count > 0 ? states : at::empty(shape, options).unsqueeze(0), count);
-    if (tensors_[kInput]->numel() > 0) run();
+    if (tensors_[kInput]->numel() > 0) solve();
   }
 
-  void run() {
+  void solve() {
     add_dims();
     if (by_parts_) fold_parts(problem_, !real_input_);
     problem_.simplify();
-    run_on(call_.request.input.device(), problem_);
+    solve_on(call_.request.input.device(), problem_);
     for (size_t k = 0; is_own(call_.fold) && k < states_.size(); ++k) {
-      states_[k].copy_(field_of(*tensors_[kState], k, states_[k].scalar_type()));
+      states_[k].copy_(field_of(*tensors_[kFinal], k, states_[k].scalar_type()));
     }
-    for (const Operand result : {kFirst, kState}) {
+    for (const Operand result : {kFirst, kFinal}) {
       if (by_parts_ && real_input_ && problem_.has(result) && !problem_.is_opaque(result)) {
         at::view_as_real(*tensors_[result]).select(-1, 1).zero_();
       }
@@ -229,9 +230,10 @@ class Binding {
          at::isComplexType(element_) && !gain.is_complex() ? keep(gain.to(element_)) : gain);
   }
 
-  void bind_seed(const Tensor& initial) {
-    if (is_number(initial)) return bind_number(kSeed, seed_of(call_, initial));
-    bind(kSeed, initial.scalar_type() == call_.element ? initial : keep(seed_of(call_, initial)));
+  void bind_initial(const Tensor& initial) {
+    if (is_number(initial)) return bind_number(kInitial, initial_value(call_, initial));
+    bind(kInitial,
+         initial.scalar_type() == call_.element ? initial : keep(initial_value(call_, initial)));
   }
 
   void bind_program(const Application& application) {
@@ -255,10 +257,10 @@ class Binding {
       const Tensor field = field_of(words, k, initial.scalar_type());
       is_number(initial) ? field.fill_(initial.item()) : field.copy_(initial);
     }
-    bind(kSeed, words);
+    bind(kInitial, words);
   }
 
-  // The first of each seed's or state's words, which are all zero.
+  // The first of each initial value's or state's words, which are all zero.
   Tensor make_words() const {
     const Request& request = call_.request;
     at::DimVector shape = call_.end_shape(request.input.sizes(), call_.segments);
@@ -330,17 +332,17 @@ class Binding {
 
 }  // namespace
 
-void fold(const Call& call, const Tensors& results) { Binding(call, results, call.length).run(); }
+void fold(const Call& call, const Tensors& results) { Binding(call, results, call.length).solve(); }
 
 Tensor fold_to_state(const Call& call, const Tensors& results) {
   Binding binding(call, results, call.length);
-  binding.drop(kSeed);
+  binding.drop(kInitial);
   // The CPU can fold a scan without writing it. A cumsum must be grouped just as it will be when it
   // is written, though, or its total would differ from its last result.
   if (call.is_scan() && call.fold != plan::Fold::kCumsum && runs_on_host(results[0].device()))
     binding.drop(kFirst);
   Tensor total = binding.add_total();
-  call.request.input.numel() > 0 ? binding.run() : binding.merge({});
+  call.request.input.numel() > 0 ? binding.solve() : binding.merge({});
   return total;
 }
 
@@ -352,24 +354,24 @@ Tensor merge_states(const Call& call, const Tensors& results, const Tensor& stat
   return total;
 }
 
-Tensor merge_to_seed(const Call& call, const Tensor& states) {
+Tensor merge_to_initial(const Call& call, const Tensor& states) {
   const Tensor& input = call.request.input;
-  Tensor seed = allocate(call.end_shape(input.sizes(), call.segments),
-                         call.accumulator(runs_on_host(input.device())), input.device());
+  Tensor initial = allocate(call.end_shape(input.sizes(), call.segments),
+                            call.accumulator(runs_on_host(input.device())), input.device());
   // No element is scanned, so the results need only their dtypes.
   Tensors results;
   for (const at::ScalarType dtype : call.dtypes)
     results.push_back(allocate({}, dtype, input.device()));
-  results.push_back(seed);
+  results.push_back(initial);
   Binding(call, results, 0).merge(states);
-  return seed;
+  return initial;
 }
 
 void scan_from_state(const Call& call, const Tensors& results, const Tensor& state) {
   if (call.request.input.numel() == 0) return;
   Binding binding(call, results, call.length);
-  binding.read_states(kSeed, state.unsqueeze(0), 1);
-  binding.run();
+  binding.read_states(kInitial, state.unsqueeze(0), 1);
+  binding.solve();
 }
 
 }  // namespace lanefold::ops

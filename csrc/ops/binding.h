@@ -21,7 +21,7 @@ at::Tensor merge_states(const Call& call, const Tensors& results, const at::Tens
                         int64_t length);
 
 // The same for a scan, but as the value that `return_state` gives and `initial` takes.
-at::Tensor merge_to_seed(const Call& call, const at::Tensor& states);
+at::Tensor merge_to_initial(const Call& call, const at::Tensor& states);
 
 // Fills a scan's results, with `state` in the place of `initial`.
 void scan_from_state(const Call& call, const Tensors& results, const at::Tensor& state);

@@ -212,8 +212,8 @@ void Call::resolve_dtypes() {
                   " can't be cast to the desired output type ", result);
       // As in stock on the CPU, a mean rounds no element to 16 bits, and a variance rounds none.
       if (result != input) {
-        element = op.divisor == Divisor::kCount ? at::toOpMathType(result)
-                                                : at::promoteTypes(input, result);
+        element = op.normaliser == Normaliser::kCount ? at::toOpMathType(result)
+                                                      : at::promoteTypes(input, result);
       }
       dtypes.assign(op.returns == Returns::kBoth ? 2 : 1, result);
       return;

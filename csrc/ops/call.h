@@ -43,8 +43,8 @@ struct Call {
   // The dtypes of the states that follow the results.
   c10::SmallVector<at::ScalarType, 2> state_dtypes(bool widens) const;
 
-  // The shape of a reduction's results, and of a scan's seeds and states. `segments` counts only
-  // with offsets.
+  // The shape of a reduction's results, and of a scan's initial values and states. `segments`
+  // counts only with offsets.
   template <class Size>
   c10::SmallVector<Size, at::kDimVectorStaticSize> end_shape(c10::ArrayRef<Size> sizes,
                                                              const Size& segments) const {

@@ -123,13 +123,13 @@ void check_initial(const Call& call, const Tensor& initial, at::ScalarType type)
   }
 }
 
-at::ScalarType seed_type(const Call& call) {
+at::ScalarType initial_type(const Call& call) {
   return call.accumulator(runs_on_host(call.request.input.device()));
 }
 
 void check_initials(const Call& call) {
   const Request& request = call.request;
-  if (request.initial != nullptr) check_initial(call, *request.initial, seed_type(call));
+  if (request.initial != nullptr) check_initial(call, *request.initial, initial_type(call));
   if (request.application == nullptr) return;
   for (size_t k = 0; k < request.application->initials.size(); ++k)
     check_initial(call, request.application->initials[k], at::toOpMathType(call.dtypes[k]));
@@ -143,8 +143,8 @@ void check_data(const Call& call) {
   check_initials(call);
 }
 
-Tensor seed_of(const Call& call, const Tensor& initial) {
-  const at::ScalarType type = seed_type(call);
+Tensor initial_value(const Call& call, const Tensor& initial) {
+  const at::ScalarType type = initial_type(call);
   if (!needs_range(call, initial, type)) return initial.to(type);
   const auto [lowest, highest] = plan::range_of(dtype_of(type));
   if (!is_number(initial)) return initial.to(at::kLong).clamp(lowest, highest).to(type);

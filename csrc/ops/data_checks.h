@@ -10,6 +10,6 @@ namespace lanefold::ops {
 void check_data(const Call& call);
 
 // An initial value that `check_data` has passed, in the type that the fold is carried in.
-at::Tensor seed_of(const Call& call, const at::Tensor& initial);
+at::Tensor initial_value(const Call& call, const at::Tensor& initial);
 
 }  // namespace lanefold::ops

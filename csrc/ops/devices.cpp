@@ -15,7 +15,7 @@
 
 #include "cpu/host.h"
 #include "cpu/partition.h"
-#include "cpu/run.h"
+#include "cpu/solve.h"
 #include "cuda/runtime.h"
 #include "gpu/engine.h"
 #include "mps/runtime.h"
@@ -121,9 +121,9 @@ class TorchHost final : public gpu::Host {
   at::Tensor scratch_;
 };
 
-void run_with(gpu::Engine& engine, const plan::Problem& problem, c10::Stream stream) {
+void solve_with(gpu::Engine& engine, const plan::Problem& problem, c10::Stream stream) {
   TorchHost host(engine, stream);
-  engine.run(problem, host);
+  engine.solve(problem, host);
 }
 
 }  // namespace
@@ -158,14 +158,14 @@ plan::StateLayout state_layout(c10::Device device, const plan::Problem& problem)
   return runs_on_host(device) ? cpu::state_layout(problem) : plan::state_layout(problem);
 }
 
-void run_on(c10::Device device, const plan::Problem& problem) {
+void solve_on(c10::Device device, const plan::Problem& problem) {
   const Gpu* gpu = gpu_of(device);
-  if (gpu == nullptr) return cpu::run(problem);
+  if (gpu == nullptr) return cpu::solve(problem);
   gpu::Engine& engine = engine_of(*gpu);
   if (!device.is_cuda())
-    return run_with(engine, problem, c10::Stream(c10::Stream::DEFAULT, device));
+    return solve_with(engine, problem, c10::Stream(c10::Stream::DEFAULT, device));
   const c10::DeviceGuard guard(device);
-  run_with(engine, problem, c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device));
+  solve_with(engine, problem, c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device));
 }
 
 int64_t tune(const std::string& constant, int64_t value) {

@@ -29,7 +29,7 @@ const std::string* refusal(c10::Device device);
 // How the device's back end stores the problem's opaque states.
 plan::StateLayout state_layout(c10::Device device, const plan::Problem& problem);
 
-void run_on(c10::Device device, const plan::Problem& problem);
+void solve_on(c10::Device device, const plan::Problem& problem);
 
 // Sets a constant of plan/device.h for the first CUDA device, and returns what it was. This is for
 // benchmarks/tune.py: it changes bits, and is not safe beside running calls.

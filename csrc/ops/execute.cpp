@@ -104,8 +104,8 @@ Tensors execute(const Call& call) {
   }
 
   const int64_t count = request.input.numel() > 0 ? call.length : 0;
-  if (call.op.divisor == Divisor::kFreedom && static_cast<double>(count) <= request.correction &&
-      !request.selects()) {
+  if (call.op.normaliser == Normaliser::kFreedom &&
+      static_cast<double>(count) <= request.correction && !request.selects()) {
     TORCH_WARN(call.op.name, "(): degrees of freedom is <= 0. Correction should be strictly less ",
                "than the reduction factor (input numel divided by output numel).");
   }

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "cpu/kernels.h"
-#include "cpu/run.h"
+#include "cpu/solve.h"
 #include "ops/devices.h"
 #include "ops/probe_data.h"
 #include "plan/probe.h"
@@ -59,10 +59,10 @@ class Trial {
 
   // Returns false if a program's loops do not build, as where there is no compiler.
   bool solve_on_host() {
-    if (on_host_.is_opaque(kState)) on_host_.data[kState] = nullptr;
+    if (on_host_.is_opaque(kFinal)) on_host_.data[kFinal] = nullptr;
     on_host_.simplify();
     try {
-      cpu::run(on_host_);
+      cpu::solve(on_host_);
       return true;
     } catch (const jit::BuildError&) {
       return false;

@@ -30,7 +30,7 @@ class Kernel final : public c10::OperatorKernel {
   Signature signature_;
 };
 
-enum class Delivery : u8 { kPlain, kOut, kState };
+enum class Delivery : u8 { kPlain, kOut, kFinal };
 constexpr std::array kDeliveryNames{"plain", "out", "state"};
 
 // The options that are tensors may be given by position too, as vmap takes no others.
@@ -52,7 +52,7 @@ c10::FunctionSchema schema_of(const Operator& op, Delivery delivery) {
   if (delivery != Delivery::kPlain)
     overload.append(overload.empty() ? "" : "_")
         .append(kDeliveryNames[static_cast<size_t>(delivery)]);
-  if (delivery == Delivery::kState) {
+  if (delivery == Delivery::kFinal) {
     keywords += ", bool return_state";
     returns += ", Tensor";
   } else if (delivery == Delivery::kOut) {
@@ -125,7 +125,7 @@ std::vector<Delivery> deliveries_of(const Operator& op) {
   std::vector<Delivery> deliveries{Delivery::kPlain};
   if (op.is_public() && (op.returns != Returns::kBoth || !op.result_names.empty()))
     deliveries.push_back(Delivery::kOut);
-  if (op.is_scan()) deliveries.push_back(Delivery::kState);
+  if (op.is_scan()) deliveries.push_back(Delivery::kFinal);
   return deliveries;
 }
 

@@ -76,7 +76,7 @@ std::span<const Operator> operators() {
        .swaps = {"sum.dim_IntList", "sum.IntList_out"}, .of_nothing = 0, .takes_complex = true,
        .takes_initial = true},
       {.name = "mean", .fold = Fold::kTotal, .typing = kAveraged, .arguments = kTypedDims,
-       .swaps = {"mean.dim", "mean.out"}, .divisor = Divisor::kCount, .of_nothing = kNan,
+       .swaps = {"mean.dim", "mean.out"}, .normaliser = Normaliser::kCount, .of_nothing = kNan,
        .takes_complex = true},
       {.name = "prod", .fold = Fold::kProd, .typing = kPromoted, .arguments = kTypedDims,
        .swaps = {"prod", "prod.dim_int", "prod.int_out"}, .of_nothing = 1, .takes_complex = true,
@@ -131,16 +131,16 @@ std::span<const Operator> operators() {
 
       {.name = "var", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"var.correction", "var.correction_out"},
-       .divisor = Divisor::kFreedom, .of_nothing = kNan},
+       .normaliser = Normaliser::kFreedom, .of_nothing = kNan},
       {.name = "std", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"std.correction", "std.correction_out"},
-       .divisor = Divisor::kFreedom, .variant = true, .of_nothing = kNan},
+       .normaliser = Normaliser::kFreedom, .variant = true, .of_nothing = kNan},
       {.name = "var_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"var_mean.correction"}, .returns = Returns::kBoth,
-       .divisor = Divisor::kFreedom, .of_nothing = kNan},
+       .normaliser = Normaliser::kFreedom, .of_nothing = kNan},
       {.name = "std_mean", .fold = Fold::kMoments, .typing = kAveraged, .arguments = kSpread,
        .swaps = {"std_mean.correction"}, .returns = Returns::kBoth,
-       .divisor = Divisor::kFreedom, .variant = true, .of_nothing = kNan},
+       .normaliser = Normaliser::kFreedom, .variant = true, .of_nothing = kNan},
   };
   // clang-format on
   return table;

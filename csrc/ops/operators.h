@@ -29,7 +29,7 @@ enum class Typing : u8 {
 // Which of its monoid's results an operator returns.
 enum class Returns : u8 { kFirst, kSecond, kBoth };
 
-enum class Divisor : u8 { kNone, kCount, kFreedom };
+enum class Normaliser : u8 { kNone, kCount, kFreedom };
 
 struct Operator {
   const char* name;
@@ -40,7 +40,7 @@ struct Operator {
 
   const char* overload = "";
   Returns returns = Returns::kFirst;
-  Divisor divisor = Divisor::kNone;
+  Normaliser normaliser = Normaliser::kNone;
   bool variant = false;  // see `Finish`
   // The results of an empty fold. An infinity stands for that end of an integer dtype's range.
   double of_nothing = 0;

@@ -57,7 +57,7 @@ class Reduction {
   virtual ~Reduction() = default;
 
   Variables gradients(const Tensor& gradient, Wanted wanted) const {
-    const bool copies = call_.is_linear() && call_.op.divisor == Divisor::kNone;
+    const bool copies = call_.is_linear() && call_.op.normaliser == Normaliser::kNone;
     const Tensor g = with_dims(copies ? gradient : widened(gradient));
     Variables result;
     if (wanted.input) result.input = as_gradient(input_gradient(g));
@@ -73,7 +73,7 @@ class Reduction {
   // See `summary_of`. A mean or a variance needs the count, unless that is the length.
   virtual Tensors summary() const {
     const bool skips = point_.flags.defined() || call_.options.ignore_nan;
-    return skips && call_.op.divisor != Divisor::kNone
+    return skips && call_.op.normaliser != Normaliser::kNone
                ? Tensors{kept_count(point_.values.input.device())}
                : Tensors();
   }

@@ -36,11 +36,11 @@ class RunningExtreme : Travel {
 
   Tensors tangents(const Variables& tangents) const {
     const Tensor x = flat(point_.values.input);
-    Tensor seeds = zeros(x, segments_);
-    if (tangents.initial.defined()) seeds = with_dim(as_end(seeds) + tangents.initial.to(x));
-    const Tensor all = at::cat(
-        {tangents.input.defined() ? flat(tangents.input) : zeros(x, length_), seeds, zeros(x, 1)},
-        dim_);
+    Tensor initials = zeros(x, segments_);
+    if (tangents.initial.defined()) initials = with_dim(as_end(initials) + tangents.initial.to(x));
+    const Tensor all = at::cat({tangents.input.defined() ? flat(tangents.input) : zeros(x, length_),
+                                initials, zeros(x, 1)},
+                               dim_);
     return with_state(all.gather(dim_, sources(lags_)),
                       has_state_ ? as_end(all.gather(dim_, sources_of_states())) : Tensor());
   }

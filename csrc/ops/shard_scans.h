@@ -179,20 +179,20 @@ class ShardProduct final : RunningProduct {
     };
     if (!has_values(g)) return sure();
     const Variables quick =
-        from(rounded(carry).to(seed_type()), rounded(of_state).to(seed_type()), {});
+        from(rounded(carry).to(initial_type()), rounded(of_state).to(initial_type()), {});
     const Tensor doubtful = may_be_lost(carry, of_state, g) | may_be_lost(of_state, carry, g);
     return doubtful.any().item<bool>() ? picked(doubtful.unsqueeze(dim_), sure(), quick) : quick;
   }
 
   // The CPU carries float32 in float64.
-  at::ScalarType seed_type() const {
+  at::ScalarType initial_type() const {
     return point_.results[0].element_size() > 2 ? at::promoteTypes(dtype_, at::kDouble) : dtype_;
   }
 
-  // The lines where an end leaves the range of a seed, unless it is too small to count even when it
-  // meets the other end or a sum of elements.
+  // The lines where an end leaves the range of an initial value, unless it is too small to count
+  // even when it meets the other end or a sum of elements.
   Tensor may_be_lost(const Split& end, const Split& other, const Tensor& g) const {
-    const auto [bottom, top] = exponent_range(at::toRealValueType(seed_type()));
+    const auto [bottom, top] = exponent_range(at::toRealValueType(initial_type()));
     Tensor outside = (end.exponent < bottom + kMargin) | (end.exponent > top - 2);
     if (!outside.any().item<bool>()) return outside;
     const auto [least, greatest] = exponent_range(at::toRealValueType(dtype_));

@@ -40,7 +40,9 @@ Tensors handed_over(const Call& call, const Tensors& results, const Tensor& stat
 // GPU would have to wait to find those lines, and keeps the merged carries.
 Tensor carry_of_recurrence(const Call& call, const Shards& shards, const Tensor& states) {
   const Request& request = call.request;
-  const auto carry_of = [&](int64_t turn) { return merge_to_seed(call, states.slice(0, 0, turn)); };
+  const auto carry_of = [&](int64_t turn) {
+    return merge_to_initial(call, states.slice(0, 0, turn));
+  };
   Tensor carry = carry_of(shards.earlier());
   if (!runs_on_host(carry.device())) return carry;
   // Only a reset makes a carry finite again.
@@ -68,7 +70,8 @@ Tensor merge_shards(const Call& call, const Tensors& results) {
   const Shards shards(call.request);
   const Tensor states = shards.in_order(shards.gathered.at(kStates));
   if (!call.is_scan()) {
-    const bool reads_length = call.op.divisor != Divisor::kNone && runs_on_host(states.device());
+    const bool reads_length =
+        call.op.normaliser != Normaliser::kNone && runs_on_host(states.device());
     return merge_states(call, results, states,
                         reads_length ? shards.gathered.at(kLengths).sum().item<int64_t>() : 0);
   }

@@ -74,7 +74,7 @@ class SmallSlopes final : public Reduction {
   // The part of the slope that a result's elements share, which is cheaper to apply apart.
   Tensor scale(const Tensor& like) const {
     if (ties_.count.defined()) return 1 / ties_.count;
-    return call_.op.divisor == Divisor::kNone ? Tensor() : 1 / count(like).clamp_min(1);
+    return call_.op.normaliser == Normaliser::kNone ? Tensor() : 1 / count(like).clamp_min(1);
   }
 
   // The rest of it.

@@ -9,13 +9,13 @@ namespace lanefold::plan {
 namespace {
 
 // `ReduceColumns` ends each block with a `combine` for each column. If the state is larger than a
-// cheap one, as a variance's is, the limit on a line's parts is divided by this ratio.
+// cheap one, as a variance's is, the limit on a line's chunks is divided by this ratio.
 constexpr int kCheapStateBytes = 12;
-constexpr int kCostlyPartsRatio = 4;
-// The parts of a line are folded by the least team or else a warp, if that gives each thread at
-// most `kPartsPerThread`, and otherwise by a whole block.
-constexpr int kLeastPartsTeam = 4;
-constexpr i64 kPartsPerThread = 4;
+constexpr int kCostlyChunksRatio = 4;
+// The chunks of a line are folded by the least team or else a warp, if that gives each thread at
+// most `kChunksPerThread`, and otherwise by a whole block.
+constexpr int kLeastChunksTeam = 4;
+constexpr i64 kChunksPerThread = 4;
 
 bool is_staged(const KernelSpec& spec) {
   return spec.kernel == Kernel::kScan || spec.kernel == Kernel::kReduceTiles;
@@ -66,17 +66,17 @@ i64 room_in_rounds(const KernelSpec& spec, const Problem& problem, const Device&
   return room;
 }
 
-i64 part_length(const KernelSpec& spec, const Problem& problem, const Grouping& grouping,
-                const Cut& cut) {
+i64 chunk_length(const KernelSpec& spec, const Problem& problem, const Grouping& grouping,
+                 const Cut& cut) {
   if (spec.kernel == Kernel::kScan) return cut.trip_length;
   const i64 trips = ceil_div(problem.length(), cut.trip_length);
   if (trips <= grouping.unsplit_trips) return trips * cut.trip_length;
   const i64 groups_alone = ceil_div(problem.inner(), cut.group_lines);
   const bool costly =
       spec.kernel == Kernel::kReduceColumns && spec.monoid().state_bytes > kCheapStateBytes;
-  const i64 most_parts =
-      std::max<i64>(grouping.split_blocks / (costly ? kCostlyPartsRatio : 1) / groups_alone, 1);
-  return std::max<i64>(grouping.part_trips, ceil_div(trips, most_parts)) * cut.trip_length;
+  const i64 most_chunks =
+      std::max<i64>(grouping.split_blocks / (costly ? kCostlyChunksRatio : 1) / groups_alone, 1);
+  return std::max<i64>(grouping.chunk_trips, ceil_div(trips, most_chunks)) * cut.trip_length;
 }
 
 }  // namespace
@@ -114,11 +114,11 @@ Cut cut_of(const KernelSpec& spec, const Problem& problem, const Device& device)
   cut.group_lines = lines_taken(spec, room, problem.inner());
   cut.groups = ceil_div(problem.lines(), cut.group_lines);
 
-  cut.part_length = part_length(spec, problem, device.grouping, cut);
-  cut.parts = ceil_div(problem.length(), cut.part_length);
-  cut.parts_team = cut.parts <= kPartsPerThread * kLeastPartsTeam ? kLeastPartsTeam
-                   : cut.parts <= kPartsPerThread * kWarp         ? kWarp
-                                                                  : spec.threads;
+  cut.chunk_length = chunk_length(spec, problem, device.grouping, cut);
+  cut.chunks = ceil_div(problem.length(), cut.chunk_length);
+  cut.chunks_team = cut.chunks <= kChunksPerThread * kLeastChunksTeam ? kLeastChunksTeam
+                    : cut.chunks <= kChunksPerThread * kWarp          ? kWarp
+                                                                      : spec.threads;
   return cut;
 }
 

@@ -8,12 +8,12 @@ namespace lanefold::plan {
 
 // Only the groups of lines may depend on the batch size, as the other members decide the bits.
 struct Cut {
-  int team;         // threads that share a line
-  int items;        // length of a thread's run; see `KernelSpec::items`
-  i64 trip_length;  // positions that a block takes in one trip through its loop
-  i64 part_length;  // positions of one part of the axis
-  i64 parts;
-  int parts_team;   // threads that fold the parts of a reduction's line
+  int team;          // threads that share a line
+  int items;         // length of a thread's run; see `KernelSpec::items`
+  i64 trip_length;   // positions that a block takes in one trip through its loop
+  i64 chunk_length;  // positions of one chunk of the axis
+  i64 chunks;
+  int chunks_team;  // threads that fold the chunks of a reduction's line
   i64 group_lines;  // lines that a block takes
   i64 groups;
 };

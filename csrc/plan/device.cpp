@@ -15,7 +15,7 @@ int& constant(Device& device, std::string_view name) {
       LF_NAMED(device.grouping, row_loads),     LF_NAMED(device.grouping, column_loads),
       LF_NAMED(device.grouping, longest_run),   LF_NAMED(device.grouping, column_bytes),
       LF_NAMED(device.grouping, fanout),        LF_NAMED(device.grouping, least_fanout),
-      LF_NAMED(device.grouping, unsplit_trips), LF_NAMED(device.grouping, part_trips),
+      LF_NAMED(device.grouping, unsplit_trips), LF_NAMED(device.grouping, chunk_trips),
       LF_NAMED(device.grouping, costly_trips),  LF_NAMED(device.grouping, split_blocks)};
 #undef LF_NAMED
   return *constants.at(name);

@@ -30,10 +30,10 @@ struct Grouping {
   int least_fanout = 8;
   // A line of up to this many tiles takes `least_fanout`, which leaves less scratch to poll.
   int few_tiles = 8;
-  // A reduction of more than `unsplit_trips` trips through its loop is split into parts of
-  // `part_trips`. Parts grow if one batch entry would take more than `split_blocks` blocks.
+  // A reduction of more than `unsplit_trips` trips through its loop is split into chunks of
+  // `chunk_trips`. Chunks grow if one batch entry would take more than `split_blocks` blocks.
   int unsplit_trips = 8;
-  int part_trips = 2;
+  int chunk_trips = 2;
   int split_blocks = 2112;
 };
 

@@ -1,4 +1,4 @@
-// Whatever decides the grouping (kernel, team, items, parts) follows from the length, the inner
+// Whatever decides the grouping (kernel, team, items, chunks) follows from the length, the inner
 // size and the dtypes. The batch size and the address choose only the schedule and the accesses,
 // unless every grouping gives the same bits.
 #include "plan/kernels.h"
@@ -13,7 +13,7 @@
 namespace lanefold::plan {
 namespace {
 
-// The last block of a split reduction folds the parts itself, if that takes it no more than this
+// The last block of a split reduction folds the chunks itself, if that takes it no more than this
 // many loads in a row. More would cost more than a second launch does.
 constexpr i64 kMostClosingLoads = 16;
 // Each column of a pack has a state in registers, so a heavy monoid's packs are at most this wide.
@@ -86,7 +86,7 @@ class Planner {
       problem_.columns ? shape_reduce_columns() : shape_reduce_rows();
     }
     const Cut cut = cut_of(spec_, problem_, device_);
-    if (cut.parts == 1) {
+    if (cut.chunks == 1) {
       choose_end_access();
       return {spec_};
     }
@@ -100,7 +100,7 @@ class Planner {
     }
 
     // The second launch reads no input, so calls that differ only in their inputs share its kernel.
-    spec_.kernel = Kernel::kReduceParts;
+    spec_.kernel = Kernel::kReduceChunks;
     for (const Operand operand : problem_.operands()) {
       if (!problem_.follows_axis(operand)) continue;
       spec_.access[operand] = kAbsent;
@@ -140,13 +140,13 @@ class Planner {
            cut_of(spec_, problem_, device_).groups >= device_.blocks_to_fill();
   }
 
-  // Whether the last block of a split reduction should fold the parts. In a large reduction a
+  // Whether the last block of a split reduction should fold the chunks. In a large reduction a
   // second launch costs little, and spares every block the wait for an atomic counter.
   bool closes_itself(const Cut& cut) const {
-    const i64 loads = ceil_div(cut.group_lines * cut.parts_team, spec_.threads) *
-                      ceil_div(cut.parts, cut.parts_team);
+    const i64 loads = ceil_div(cut.group_lines * cut.chunks_team, spec_.threads) *
+                      ceil_div(cut.chunks, cut.chunks_team);
     return device_.forward_progress && cut.groups <= kGroupCounters &&
-           cut.groups * cut.parts <= device_.blocks_to_fill() && loads <= kMostClosingLoads;
+           cut.groups * cut.chunks <= device_.blocks_to_fill() && loads <= kMostClosingLoads;
   }
 
   // Small rows of integers share one kernel, whatever their length and address.

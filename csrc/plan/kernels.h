@@ -14,7 +14,7 @@
   X(ReduceRows, reduce_rows)       \
   X(ReduceColumns, reduce_columns) \
   X(ReduceTiles, reduce_tiles)     \
-  X(ReduceParts, reduce_parts)     \
+  X(ReduceChunks, reduce_parts)    \
   X(MergeStates, merge_states)
 
 namespace lanefold::plan {

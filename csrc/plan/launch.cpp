@@ -14,7 +14,7 @@ namespace {
 
 constexpr i64 kMostBlocks = (i64{1} << 31) - 1;
 
-Divisor divisor_of(i64 value) {
+FastDivisor divisor_of(i64 value) {
   if (value > kMostBlocks) return {value, 0, 0};  // only 64-bit division meets these
   const i64 power = ceil_pow2(value);
   return {value, ((power - value) << 32) / value + 1, std::countr_zero(static_cast<u64>(power))};
@@ -24,7 +24,7 @@ Divisor divisor_of(i64 value) {
 size_t argument_words(const Problem& problem) {
   const size_t operands = problem.operands().size();
   const size_t rank = problem.kept.rank() + problem.axis.rank();
-  return (sizeof(Geometry) + rank * sizeof(Divisor)) / sizeof(i64) + (rank + 2) * operands +
+  return (sizeof(Geometry) + rank * sizeof(FastDivisor)) / sizeof(i64) + (rank + 2) * operands +
          std::max<size_t>(problem.numbers.size(), 1);
 }
 
@@ -34,9 +34,9 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Cut& 
   geometry.length = problem.length();
   geometry.group_lines = divisor_of(cut.group_lines);
   geometry.groups = divisor_of(cut.groups);
-  geometry.part_length = cut.part_length;
-  geometry.parts = divisor_of(cut.parts);
-  geometry.parts_team_log = std::countr_zero<unsigned>(cut.parts_team);
+  geometry.chunk_length = cut.chunk_length;
+  geometry.chunks = divisor_of(cut.chunks);
+  geometry.chunks_team_log = std::countr_zero<unsigned>(cut.chunks_team);
 
   geometry.team_log = std::countr_zero<unsigned>(cut.team);
   geometry.items = cut.items;
@@ -44,7 +44,7 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Cut& 
   geometry.inner = divisor_of(problem.inner());
   for (const Operand operand : problem.operands()) {
     if (problem.is_number(operand)) {
-      std::memcpy(is_input(operand) ? geometry.input : geometry.seed, problem.data[operand],
+      std::memcpy(is_input(operand) ? geometry.input : geometry.initial, problem.data[operand],
                   problem.extent(operand));
     }
   }
@@ -90,7 +90,7 @@ void size_scratch(Plan& plan, const KernelSpec& main, const Problem& problem, co
   if (main.kernel == Kernel::kScan) {
     // See `TileTree::node_at`.
     i64 families = 0;
-    for (i64 level = 0, count = cut.parts; level < main.levels; ++level) {
+    for (i64 level = 0, count = cut.chunks; level < main.levels; ++level) {
       families += count = ceil_div(count, main.fanout);
     }
     const i64 words = cut.groups * families * main.fanout * line_room(main) * state_bytes / 4;
@@ -98,7 +98,7 @@ void size_scratch(Plan& plan, const KernelSpec& main, const Problem& problem, co
     plan.clean_bytes = plan.scratch_bytes = plan.counter_bytes + words * i64{sizeof(u64)};
   } else {
     plan.clean_bytes = plan.counter_bytes = kGroupCounters * i64{sizeof(u32)};
-    plan.scratch_bytes = plan.counter_bytes + problem.lines() * cut.parts * state_bytes;
+    plan.scratch_bytes = plan.counter_bytes + problem.lines() * cut.chunks * state_bytes;
   }
   if (main.schedule != kSinglePass) plan.clean_bytes = plan.counter_bytes = 0;
   plan.scratch_spans_launches = main.schedule == kSplit;
@@ -125,7 +125,7 @@ Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Device& d
   };
   // The complete nodes at one level of a scan's tree, for all groups.
   const auto nodes = [&](int level) {
-    return cut.groups * (cut.parts >> level * std::countr_zero<unsigned>(main.fanout));
+    return cut.groups * (cut.chunks >> level * std::countr_zero<unsigned>(main.fanout));
   };
 
   for (int kernel = 0; std::cmp_less(kernel, specs.size()); ++kernel) {
@@ -133,12 +133,12 @@ Plan make_plan(const KernelSpecs& specs, const Problem& problem, const Device& d
     if (spec.kernel == Kernel::kScanLevel) {
       for (int level = 1; level < spec.levels; ++level) launch(kernel, nodes(level), level);
     } else if (spec.kernel == Kernel::kEmptySegments) {
-      const bool writes = !problem.is_scan() || problem.has(kState);
+      const bool writes = !problem.is_scan() || problem.has(kFinal);
       launch(kernel, ceil_div((writes ? problem.lines() : 1) * problem.segments, spec.threads));
-    } else if (spec.kernel == Kernel::kReduceParts) {
-      launch(kernel, ceil_div(problem.lines(), spec.threads / cut.parts_team));
+    } else if (spec.kernel == Kernel::kReduceChunks) {
+      launch(kernel, ceil_div(problem.lines(), spec.threads / cut.chunks_team));
     } else {
-      launch(kernel, spec.schedule == kStream ? cut.groups : cut.groups * cut.parts);
+      launch(kernel, spec.schedule == kStream ? cut.groups : cut.groups * cut.chunks);
     }
   }
   size_scratch(plan, main, problem, cut);

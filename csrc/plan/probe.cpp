@@ -32,10 +32,10 @@ void grow(Dims& dims, i64 count, i64 step) {
   size += std::max<i64>(count / (dims.count() / size) - size, 0) / step * step;
 }
 
-// Lays an operand out densely, with the first run of dims innermost.
-void lay_out(Operand operand, std::initializer_list<std::span<Dim>> runs, i64 stride = 1) {
-  for (const std::span<Dim> run : runs) {
-    for (auto dim = run.rbegin(); dim != run.rend(); ++dim) {
+// Lays an operand out densely, with the first list of dims innermost.
+void lay_out(Operand operand, std::initializer_list<std::span<Dim>> lists, i64 stride = 1) {
+  for (const std::span<Dim> dims : lists) {
+    for (auto dim = dims.rbegin(); dim != dims.rend(); ++dim) {
       dim->stride[operand] = stride;
       stride *= dim->size;
     }
@@ -53,7 +53,7 @@ Problem make_probe(const KernelSpecs& specs, const Problem& problem, const Devic
                    bool fills) {
   const KernelSpec& main = main_kernel(specs);
   const bool scan = main.kernel == Kernel::kScan;
-  // The probe is large enough for two groups of lines, several parts and a node above the tiles.
+  // The probe is large enough for two groups of lines, several chunks and a node above the tiles.
   const i64 tiles = std::max(main.levels > 1 ? main.fanout + 1 : 0, 5);
   const i64 trips = scan ? tiles : device.grouping.unsplit_trips + 1;
   const bool packs_across = problem.columns || std::ranges::count(main.access, kAcross) > 0;

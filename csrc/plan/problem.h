@@ -32,7 +32,7 @@ constexpr bool is_input(Operand operand) {
   return operand == kInput || (operand >= kMoreInputs && operand < kMoreResults);
 }
 constexpr bool is_result(Operand operand) {
-  return (operand >= kFirst && operand <= kState) || operand >= kMoreResults;
+  return (operand >= kFirst && operand <= kFinal) || operand >= kMoreResults;
 }
 
 struct Program;
@@ -112,8 +112,8 @@ struct Problem {
   bool reverse = false;  // strides are not negated for it
   bool exclusive = false;
   bool ignores_nan = false;
-  // The number of segments that offsets give. Seeds, states and a reduction's results then have one
-  // element for each segment, `segment_stride` apart.
+  // The number of segments that offsets give. Initial values, states and a reduction's results then
+  // have one element for each segment, `segment_stride` apart.
   i64 segments = 0;
   PerOperand<i64> segment_stride{};
 
@@ -135,9 +135,9 @@ struct Problem {
   // An opaque state is a monoid's `State` as this back end lays it out, in `state_words` elements
   // of its operand's dtype. This mask has a bit for each operand that holds such states:
   //
-  //   kState   receives the total of each line;
-  //   kInput   has `segments` states for each line, which are merged in place of any elements;
-  //   kSeed    has `segments` states for each line, which come before a scan's elements.
+  //   kFinal     receives the total of each line;
+  //   kInput     has `segments` states for each line, which are merged in place of any elements;
+  //   kInitial   has `segments` states for each line, which come before a scan's elements.
   u32 opaque = 0;
   int state_words = 0;
   // Whether the monoid is `Masked` or `Segmented` even if `kFlags` is absent. Calls that share
@@ -165,13 +165,13 @@ struct Problem {
   bool merges() const { return is_opaque(kInput); }
   // Whether an operand has several words for each line: an opaque state, or a user's fields.
   bool is_packed(Operand operand) const {
-    return is_opaque(operand) || (is_own(fold) && (operand == kSeed || operand == kState));
+    return is_opaque(operand) || (is_own(fold) && (operand == kInitial || operand == kFinal));
   }
   // Whether an operand has an element for each position, and not for each line or segment.
   bool follows_axis(Operand operand) const {
     if (merges()) return false;
-    return is_result(operand) ? is_scan() && operand != kState
-                              : operand != kSeed && operand != kOffsets;
+    return is_result(operand) ? is_scan() && operand != kFinal
+                              : operand != kInitial && operand != kOffsets;
   }
   // Whether it is a built-in fold of integers, for which every grouping gives the same bits.
   bool folds_integers() const { return program == nullptr && !is_floating(element); }

@@ -61,7 +61,7 @@ class Tiler {
     return access == kAlong || access == kAcross || access == kFlat;
   }
   bool is_in_place(Operand operand) const {
-    if (!is_result(operand) || operand == kState) return false;
+    if (!is_result(operand) || operand == kFinal) return false;
     return operand == kSecond && !is_own(problem_.fold) ? spec_.second_in_place
                                                         : spec_.first_in_place;
   }

@@ -51,8 +51,8 @@ def plant(monkeypatch, tmp_path):
             "cuda",
             "sum",
             torch.float32,
-            "shared.ticket + 1 < parts",
-            "shared.ticket + 2 < parts + 2",
+            "shared.ticket + 1 < chunks",
+            "shared.ticket + 2 < chunks + 2",
         ),
         (
             "cuda",

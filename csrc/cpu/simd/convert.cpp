@@ -25,15 +25,15 @@ __attribute__((noinline)) LF_LOOP void convert_all(const std::byte* from, std::b
   for_each_vector<kBatch>(count, [&]<class Count>(i64 start, Count /*lanes*/) {
     const i64 size = std::is_same_v<Count, Whole> ? kBatch : count - start;
     Held<From> source[kBatch] = {};
-    for_each_vector<kLanes<Source>>(size, [&](i64 k, auto part) {
-      const Source x = load<Source>(reinterpret_cast<const From*>(from) + start + k, part);
+    for_each_vector<kLanes<Source>>(size, [&](i64 k, auto lanes) {
+      const Source x = load<Source>(reinterpret_cast<const From*>(from) + start + k, lanes);
       std::memcpy(source + k, &x, sizeof(x));
     });
     Held<To> result[kBatch];
 #pragma GCC unroll 1
     for (int k = 0; k < kBatch; ++k) result[k] = cast<To>(source[k]);
-    for_each_vector<kLanes<Result>>(size, [&](i64 k, auto part) {
-      store(reinterpret_cast<To*>(to) + start + k, load<Result>(result + k, Whole{}), part);
+    for_each_vector<kLanes<Result>>(size, [&](i64 k, auto lanes) {
+      store(reinterpret_cast<To*>(to) + start + k, load<Result>(result + k, Whole{}), lanes);
     });
   });
 }

@@ -45,14 +45,14 @@ LF_FN void prefetch(const void* next, i64 ahead = kPrefetchBytes) {
 template <class T>
 class Lookahead {
  public:
-  Lookahead(const Block& block, int rows, i64 way = 1) {
+  Lookahead(const Tile& tile, int rows, i64 way = 1) {
     constexpr i64 kSize = sizeof(T);
-    const i64 row_bytes = block.width * kSize;
-    const i64 next_sweep = rows * block.plane[kInput].pitch * kSize * way;
-    along_ = onward_ = kPrefetchBytes / (block.rows <= 4 ? 1 : 4);
-    if (block.rows <= rows) return;
+    const i64 row_bytes = tile.width * kSize;
+    const i64 next_sweep = rows * tile.plane[kInput].pitch * kSize * way;
+    along_ = onward_ = kPrefetchBytes / (tile.rows <= 4 ? 1 : 4);
+    if (tile.rows <= rows) return;
     if (row_bytes > kPrefetchBytes) {
-      turn_ = block.width - along_ / kSize;
+      turn_ = tile.width - along_ / kSize;
       onward_ += next_sweep - row_bytes;
     } else {
       onward_ = (2 * kPrefetchBytes / (row_bytes * rows) + 1) * next_sweep;

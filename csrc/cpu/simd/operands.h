@@ -1,4 +1,4 @@
-// How the loops reach a block's input and results. simd/program.h does so for a program.
+// How the loops reach a tile's input and results. simd/program.h does so for a program.
 #pragma once
 
 #include "cpu/simd/memory.h"
@@ -10,11 +10,11 @@ struct Pitches {
   plan::PerOperand<i64> of;
   bool between_rows;
 
-  LF_FN Pitches(const Block& block, i64 Plane::* pitch, i64 way = 1)
+  LF_FN Pitches(const Tile& tile, i64 Plane::* pitch, i64 way = 1)
       : between_rows(pitch == &Plane::pitch) {
     LF_UNROLL
     for (int operand = 0; operand < kOperands; ++operand)
-      of[operand] = block.plane[operand].*pitch * way;
+      of[operand] = tile.plane[operand].*pitch * way;
   }
 };
 
@@ -24,8 +24,8 @@ struct Input {
   using Element = T;
   const T* data;
 
-  LF_FN Input(const Block& block, i64 layer, i64 row)
-      : data(row_of<T>(block.plane[kInput], layer, row)) {}
+  LF_FN Input(const Tile& tile, i64 layer, i64 row)
+      : data(row_of<T>(tile.plane[kInput], layer, row)) {}
   LF_FN void advance(const Pitches& pitches, i64 times = 1) { data += pitches.of[kInput] * times; }
 
   template <class V, class Count>
@@ -41,7 +41,7 @@ struct Input {
   static constexpr void describe(Kernels& table) { table.dtype[kInput] = plan::kDtypeOf<T>; }
 };
 
-// One row of the results of folding elements T. It also loads seeds and stores states.
+// One row of the results of folding elements T. It also loads initial values and stores states.
 template <class M, class T>
 struct Output {
   using V = typename M::Value;
@@ -50,16 +50,16 @@ struct Output {
   using First =
       Either<std::is_same_v<Scalar<V>, u64>, i64, Either<Parts<Result>::kCount == 2, T, Part<T>>>;
   using Second = Either<(M::kTraits & kIndexed) != 0, i64, First>;
-  // Seeds and a scan's states are stored unrounded.
+  // Initial values and a scan's states are stored unrounded.
   using Lane = Either<std::is_same_v<Scalar<V>, u64>, i64, Scalar<V>>;
   using Carry = Either<Parts<V>::kCount == 2, Pair<Lane>, Lane>;
 
   First* first;
   Second* second;
 
-  LF_FN Output(const Block& block, i64 layer, i64 row)
-      : first(row_of<First>(block.plane[kFirst], layer, row)),
-        second(row_of<Second>(block.plane[kSecond], layer, row)) {}
+  LF_FN Output(const Tile& tile, i64 layer, i64 row)
+      : first(row_of<First>(tile.plane[kFirst], layer, row)),
+        second(row_of<Second>(tile.plane[kSecond], layer, row)) {}
   LF_FN void advance(const Pitches& pitches, i64 times = 1) {
     first += pitches.of[kFirst] * times;
     second += pitches.of[kSecond] * times;
@@ -70,17 +70,17 @@ struct Output {
     store(second + offset, x, lanes);
   }
 
-  LF_FN static V load_seed(const Plane& plane, i64 layer, i64 offset, auto lanes) {
+  LF_FN static V load_initial(const Plane& plane, i64 layer, i64 offset, auto lanes) {
     return load<V>(row_of<Carry>(plane, layer, 0) + offset, lanes);
   }
-  LF_FN static void store_state(const Plane& plane, i64 layer, i64 offset, auto x, auto lanes) {
+  LF_FN static void store_final(const Plane& plane, i64 layer, i64 offset, auto x, auto lanes) {
     store(row_of<Carry>(plane, layer, 0) + offset, x, lanes);
   }
 
   static constexpr void describe(Kernels& table) {
     table.dtype[kFirst] = plan::kDtypeOf<First>;
     table.dtype[kSecond] = plan::kDtypeOf<Second>;
-    table.dtype[kSeed] = table.dtype[kState] = plan::kDtypeOf<Carry>;
+    table.dtype[kInitial] = table.dtype[kFinal] = plan::kDtypeOf<Carry>;
   }
 };
 

@@ -71,11 +71,11 @@ struct Inputs<P, L, Cast, kRepeats, kOneRow, Types<T...>, Indices<k...>> {
   bool repeats[sizeof...(T)];
   Values<L, Numbers> numbers;
 
-  LF_FN Inputs(const Block& block, i64 layer, i64 row)
+  LF_FN Inputs(const Tile& tile, i64 layer, i64 row)
       : data{reinterpret_cast<std::byte*>(
-            row_of<Stored<T>>(block.plane[plan::input_operand(k)], layer, row))...},
-        repeats{block.plane[plan::input_operand(k)].repeats...},
-        numbers(Numbers::template read<L>(block.problem.numbers.data())) {}
+            row_of<Stored<T>>(tile.plane[plan::input_operand(k)], layer, row))...},
+        repeats{tile.plane[plan::input_operand(k)].repeats...},
+        numbers(Numbers::template read<L>(tile.problem.numbers.data())) {}
   LF_FN void advance(const Pitches& pitches, i64 times = 1) {
     const auto stays = [&](int input) {
       return (kOneRow >> input & 1) != 0 && pitches.between_rows;
@@ -148,10 +148,10 @@ struct Outputs<P, L, Types<T...>, Indices<k...>> {
     (if_result.template operator()<T, k>(), ...);
   }
 
-  LF_FN Outputs(const Block& block, i64 layer, i64 row) {
+  LF_FN Outputs(const Tile& tile, i64 layer, i64 row) {
     for_each_result([&]<class X, int kField>() {
       data[kField] = reinterpret_cast<std::byte*>(
-          row_of<X>(block.plane[plan::result_operand(kField)], layer, row));
+          row_of<X>(tile.plane[plan::result_operand(kField)], layer, row));
     });
   }
   LF_FN void advance(const Pitches& pitches, i64 times = 1) {
@@ -170,16 +170,16 @@ struct Outputs<P, L, Types<T...>, Indices<k...>> {
   static int count_of(Whole /*all*/) { return kLanes<V>; }
   static int count_of(int lanes) { return lanes; }
 
-  static V load_seed(const Plane& plane, i64 layer, i64 offset, auto lanes) {
-    V seeds{};
+  static V load_initial(const Plane& plane, i64 layer, i64 offset, auto lanes) {
+    V initials{};
     for (int lane = 0; lane < count_of(lanes); ++lane) {
       const i64* words = row_of<i64>(plane, layer, offset + lane);
-      seeds = choose(lane_numbers<Bits<V>>() == lane, tuple_of(Math<L, T>::from_bits(words[k])...),
-                     seeds);
+      initials = choose(lane_numbers<Bits<V>>() == lane,
+                        tuple_of(Math<L, T>::from_bits(words[k])...), initials);
     }
-    return seeds;
+    return initials;
   }
-  static void store_state(const Plane& plane, i64 layer, i64 offset, V x, auto lanes) {
+  static void store_final(const Plane& plane, i64 layer, i64 offset, V x, auto lanes) {
     for (int lane = 0; lane < count_of(lanes); ++lane) {
       i64* words = row_of<i64>(plane, layer, offset + lane);
       ((words[k] = Math<L, T>::to_bits(at<k>(x)[lane])), ...);

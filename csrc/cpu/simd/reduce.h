@@ -38,8 +38,8 @@ struct Reduce {
     In input;
     Source<boolean> flags;
 
-    explicit Row(const Block& block)
-        : input(block, 0, 0), flags(source_of<boolean>(block.plane[kFlags], 0, 0)) {}
+    explicit Row(const Tile& tile)
+        : input(tile, 0, 0), flags(source_of<boolean>(tile.plane[kFlags], 0, 0)) {}
 
     Row moved(const Pitches& pitches, i64 times) const {
       Row row = *this;
@@ -52,9 +52,8 @@ struct Reduce {
   Part<V> parameter;
   bool ignores_nan;
 
-  explicit Reduce(const Block& block)
-      : parameter(splat<Part<V>>(block.problem.parameter)),
-        ignores_nan(block.problem.ignores_nan) {}
+  explicit Reduce(const Tile& tile)
+      : parameter(splat<Part<V>>(tile.problem.parameter)), ignores_nan(tile.problem.ignores_nan) {}
 
   template <class Count>
   I kept(const Row& row, i64 offset, V x, Count count) const {
@@ -222,7 +221,7 @@ struct Reduce {
     return fold_lanes(states);
   }
 
-  // Cuts a block's rows into batches whose lines fit one state. With `inner` > 1, each layer of
+  // Cuts a tile's rows into batches whose lines fit one state. With `inner` > 1, each layer of
   // narrow columns is read as one row.
   struct Batches {
     int inner;
@@ -232,14 +231,14 @@ struct Reduce {
     Pitches pitches;
     I position = lane_numbers<I>();
 
-    Batches(const Block& block, int inner)
+    Batches(const Tile& tile, int inner)
         : inner(inner),
-          cut(inner == 1 ? block.width : block.rows * inner, inner),
-          rows(inner == 1 ? block.rows : block.layers),
+          cut(inner == 1 ? tile.width : tile.rows * inner, inner),
+          rows(inner == 1 ? tile.rows : tile.layers),
           size(inner == 1 ? kWidth : 1),
-          pitches(block, inner == 1 ? &Plane::pitch : &Plane::layer_pitch) {
+          pitches(tile, inner == 1 ? &Plane::pitch : &Plane::layer_pitch) {
       if ((M::kTraits & kIndexed) != 0 && inner > 1) position /= splat<I>(inner);
-      position += splat<I>(block.position);
+      position += splat<I>(tile.position);
     }
 
     int count_from(i64 first) const { return static_cast<int>(std::min<i64>(size, rows - first)); }
@@ -255,13 +254,13 @@ struct Reduce {
                : fold_positions(partial[0], batches.cut.positions, batches.inner);
   }
 
-  __attribute__((noinline)) LF_LOOP static void append_batch_again(const Block& block, int inner,
+  __attribute__((noinline)) LF_LOOP static void append_batch_again(const Tile& tile, int inner,
                                                                    i64 first, State& total,
                                                                    State state, I done) {
-    const Batches batches(block, inner);
-    const State batch = Reduce(block).fold_batch(batches, Row(block).moved(batches.pitches, first),
-                                                 batches.count_from(first),
-                                                 [&](int k) { return inner > 1 || done[k] == 0; });
+    const Batches batches(tile, inner);
+    const State batch = Reduce(tile).fold_batch(batches, Row(tile).moved(batches.pitches, first),
+                                                batches.count_from(first),
+                                                [&](int k) { return inner > 1 || done[k] == 0; });
     total = choose(done, state, M::combine(total, batch));
   }
 
@@ -270,54 +269,54 @@ struct Reduce {
   static I unused(Whole /*all*/) { return I{}; }
 
   // Appends the batch of `count` rows from `first`, whose total under `Usual` is `usual`.
-  static void append_batch(State& total, typename Usual::State usual, const Block& block, int inner,
+  static void append_batch(State& total, typename Usual::State usual, const Tile& tile, int inner,
                            i64 first, int count) {
     append_moderately<M>(
         total, unused(count * inner), [&](auto before) { return Usual::combine(before, usual); },
-        [&](auto state, I done) { append_batch_again(block, inner, first, total, state, done); });
+        [&](auto state, I done) { append_batch_again(tile, inner, first, total, state, done); });
   }
 
   // These two loops fold with a cheaper monoid, and append to the states of the `Reduce` in `Full`.
   template <class Full>
-  __attribute__((noinline)) LF_LOOP static void short_rows(const Block& block,
+  __attribute__((noinline)) LF_LOOP static void short_rows(const Tile& tile,
                                                            typename Full::State* totals) {
-    const Reduce self(block);
-    const Batches batches(block, 1);
-    Row row(block);
+    const Reduce self(tile);
+    const Batches batches(tile, 1);
+    Row row(tile);
     for (i64 first = 0; first < batches.rows;
          first += kWidth, row = row.moved(batches.pitches, kWidth), ++totals) {
       const int count = batches.count_from(first);
       const State folded =
           self.fold_short_rows(row, batches.pitches, count, batches.cut, batches.position);
-      Full::append_batch(*totals, Brief<typename Full::Usual>::promoted(folded), block, 1, first,
+      Full::append_batch(*totals, Brief<typename Full::Usual>::promoted(folded), tile, 1, first,
                          count);
     }
   }
 
   template <class Full>
-  __attribute__((noinline)) LF_LOOP static void along(const Block& block, int inner,
+  __attribute__((noinline)) LF_LOOP static void along(const Tile& tile, int inner,
                                                       typename Full::State* totals) {
-    const Reduce self(block);
-    const Batches batches(block, inner);
-    Row row(block);
+    const Reduce self(tile);
+    const Batches batches(tile, inner);
+    Row row(tile);
     for (i64 first = 0; first < batches.rows;
          first += batches.size, row = row.moved(batches.pitches, batches.size), ++totals) {
       const int count = batches.count_from(first);
       const State folded = self.fold_batch(batches, row, count, [](int) { return true; });
-      Full::append_batch(*totals, folded, block, inner, first, count);
+      Full::append_batch(*totals, folded, tile, inner, first, count);
     }
   }
 
-  static void rows(const Block& block, void* states, const void* /*carries*/) {
+  static void rows(const Tile& tile, void* states, const void* /*carries*/) {
     auto* const totals = static_cast<State*>(states);
     if constexpr (kLight) {
-      if (block.width <= kBriefVectors * kWidth)
-        return Reduce<Quick, In, Out>::template short_rows<Reduce>(block, totals);
+      if (tile.width <= kBriefVectors * kWidth)
+        return Reduce<Quick, In, Out>::template short_rows<Reduce>(tile, totals);
     }
-    Reduce<Usual, In, Out>::template along<Reduce>(block, 1, totals);
+    Reduce<Usual, In, Out>::template along<Reduce>(tile, 1, totals);
   }
-  static void narrow(const Block& block, void* states, const void* /*carries*/) {
-    Reduce<Usual, In, Out>::template along<Reduce>(block, static_cast<int>(block.width),
+  static void narrow(const Tile& tile, void* states, const void* /*carries*/) {
+    Reduce<Usual, In, Out>::template along<Reduce>(tile, static_cast<int>(tile.width),
                                                    static_cast<State*>(states));
   }
 
@@ -331,7 +330,7 @@ struct Reduce {
     Count lanes;
   };
 
-  // A copy of the block's geometry, which the compiler would reload after each store to a state.
+  // A copy of the tile's geometry, which the compiler would reload after each store to a state.
   struct Columns {
     Reduce reduce;
     Row top;
@@ -340,13 +339,13 @@ struct Reduce {
     i64 first_position;
     Lookahead<typename In::Element> lookahead;
 
-    explicit Columns(const Block& block)
-        : reduce(block),
-          top(block),
-          down(block, &Plane::pitch),
-          next_layer(block, &Plane::layer_pitch),
-          first_position(block.position),
-          lookahead(block, kRun) {}
+    explicit Columns(const Tile& tile)
+        : reduce(tile),
+          top(tile),
+          down(tile, &Plane::pitch),
+          next_layer(tile, &Plane::layer_pitch),
+          first_position(tile.position),
+          lookahead(tile, kRun) {}
 
     template <bool kWhole>
     State append(State total, auto strip) const {
@@ -370,32 +369,32 @@ struct Reduce {
   };
 
   template <bool kWhole, class Count>
-  __attribute__((noinline)) LF_LOOP static void append_strip_again(const Block& block, State& total,
+  __attribute__((noinline)) LF_LOOP static void append_strip_again(const Tile& tile, State& total,
                                                                    Strip<Count> strip, State state,
                                                                    I done) {
-    total = choose(done, state, Columns(block).template append<kWhole>(total, strip));
+    total = choose(done, state, Columns(tile).template append<kWhole>(total, strip));
   }
 
   template <bool kWhole, class Count>
-  static void append_strip(const Block& block, const auto& columns, State& total,
+  static void append_strip(const Tile& tile, const auto& columns, State& total,
                            Strip<Count> strip) {
     append_moderately<M>(
         total, unused(strip.lanes),
         [&](auto before) { return columns.template append<kWhole>(before, strip); },
-        [&](auto state, I done) { append_strip_again<kWhole>(block, total, strip, state, done); });
+        [&](auto state, I done) { append_strip_again<kWhole>(tile, total, strip, state, done); });
   }
 
-  LF_LOOP static void columns(const Block& block, void* states, const void* /*carries*/) {
-    const typename Reduce<Usual, In, Out>::Columns columns(block);
-    const i64 layers = block.layers;
-    const i64 width = block.width;
-    const i64 rest = block.rows % kRun;
-    const i64 whole_runs = block.rows - rest;
+  LF_LOOP static void columns(const Tile& tile, void* states, const void* /*carries*/) {
+    const typename Reduce<Usual, In, Out>::Columns columns(tile);
+    const i64 layers = tile.layers;
+    const i64 width = tile.width;
+    const i64 rest = tile.rows % kRun;
+    const i64 whole_runs = tile.rows - rest;
     for (i64 layer = 0; layer < layers; ++layer) {
       State* totals = static_cast<State*>(states) + layer * ((width + kWidth - 1) / kWidth);
       const auto append = [&]<bool kWhole>(i64 row) {
         for_each_vector<kWidth>(width, [&]<class Count>(i64 offset, Count lanes) {
-          append_strip<kWhole>(block, columns, totals[offset / kWidth],
+          append_strip<kWhole>(tile, columns, totals[offset / kWidth],
                                Strip<Count>{layer, row, rest, offset, lanes});
         });
       };

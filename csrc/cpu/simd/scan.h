@@ -41,24 +41,24 @@ struct Scan {
     bool exclusive;
     I length;
 
-    explicit Options(const Block& block)
-        : writes(block.plane[kFirst].data != nullptr),
-          writes_second(block.plane[kSecond].data != nullptr),
-          reverse(block.problem.reverse),
-          exclusive(block.problem.exclusive),
-          length(splat<I>((M::kTraits & kIndexed) != 0 && reverse ? block.problem.length() : 0)) {}
+    explicit Options(const Tile& tile)
+        : writes(tile.plane[kFirst].data != nullptr),
+          writes_second(tile.plane[kSecond].data != nullptr),
+          reverse(tile.problem.reverse),
+          exclusive(tile.problem.exclusive),
+          length(splat<I>((M::kTraits & kIndexed) != 0 && reverse ? tile.problem.length() : 0)) {}
   };
 
-  // Where one row of a block is read and written.
+  // Where one row of a tile is read and written.
   struct Row {
     In input;
     Source<boolean> head;
     Out output;
 
-    Row(const Block& block, i64 layer, i64 row)
-        : input(block, layer, row),
-          head(source_of<boolean>(block.plane[kFlags], layer, row)),
-          output(block, layer, row) {}
+    Row(const Tile& tile, i64 layer, i64 row)
+        : input(tile, layer, row),
+          head(source_of<boolean>(tile.plane[kFlags], layer, row)),
+          output(tile, layer, row) {}
 
     void advance(const Pitches& pitches) {
       input.advance(pitches);
@@ -100,28 +100,28 @@ struct Scan {
     }
   };
 
-  // Scans rows, or layers of kInner columns. `states` may be null if the block holds whole lines.
+  // Scans rows, or layers of kInner columns. `states` may be null if the tile holds whole lines.
   template <int kInner>
-  __attribute__((noinline)) LF_LOOP static void along(const Block& block, void* states,
+  __attribute__((noinline)) LF_LOOP static void along(const Tile& tile, void* states,
                                                       const void* carries) {
     using Lanes = LaneScan<M, kInner>;
     constexpr int kStep = Lanes::kPositions * kInner;
-    const Options options(block);
-    const i64 count = kInner == 1 ? block.width : block.rows * kInner;
-    const i64 lines = kInner == 1 ? block.rows : block.layers;
+    const Options options(tile);
+    const i64 count = kInner == 1 ? tile.width : tile.rows * kInner;
+    const i64 lines = kInner == 1 ? tile.rows : tile.layers;
     const i64 vectors = count / kStep;
     const int rest = static_cast<int>(count % kStep);
     const I lane = lane_numbers<I>();
-    const I first_position = splat<I>(block.position) + lane / kInner;
+    const I first_position = splat<I>(tile.position) + lane / kInner;
     const I backwards = lane % kInner - (lane - lane % kInner) - kInner;
 
     // Memory is swept one way, or each new row would surprise the prefetcher.
     const i64 way = options.reverse ? -1 : 1;
     const i64 first_offset = options.reverse ? count - kStep : 0;
     const i64 last_offset = options.reverse ? 0 : count - rest;
-    const Pitches pitches(block, kInner == 1 ? &Plane::pitch : &Plane::layer_pitch, way);
+    const Pitches pitches(tile, kInner == 1 ? &Plane::pitch : &Plane::layer_pitch, way);
     i64 k = options.reverse ? lines - 1 : 0;
-    Row row = kInner == 1 ? Row(block, 0, k) : Row(block, k, 0);
+    Row row = kInner == 1 ? Row(tile, 0, k) : Row(tile, k, 0);
 
     for (i64 turn = 0; turn < lines; ++turn, k += way, row.advance(pitches)) {
       State carry = M::identity();
@@ -166,32 +166,32 @@ struct Scan {
     }
   }
 
-  static void rows(const Block& block, void* states, const void* carries) {
+  static void rows(const Tile& tile, void* states, const void* carries) {
     if constexpr (kSerialRow > 0) {
-      if (block.problem.length() <= kSerialRow && block.problem.opaque == 0) {
+      if (tile.problem.length() <= kSerialRow && tile.problem.opaque == 0) {
         using Serial = SerialRows<M, T>;
         const auto loop =
-            block.problem.exclusive ? Serial::template rows<true> : Serial::template rows<false>;
-        return loop(block, static_cast<State*>(states));
+            tile.problem.exclusive ? Serial::template rows<true> : Serial::template rows<false>;
+        return loop(tile, static_cast<State*>(states));
       }
     }
-    along<1>(block, states, carries);
+    along<1>(tile, states, carries);
   }
 
-  LF_LOOP static void columns(const Block& block, void* states, const void* carries) {
-    const Options options(block);
+  LF_LOOP static void columns(const Tile& tile, void* states, const void* carries) {
+    const Options options(tile);
     const auto as_is = [](auto x) { return x; };
-    const i64 width = block.width;
+    const i64 width = tile.width;
     const i64 vectors = (width + kWidth - 1) / kWidth;
     const i64 sweep = vectors <= 2 ? 16 * kRowsAtOnce : kRowsAtOnce;
     const i64 way = options.reverse ? -1 : 1;
-    const Lookahead<T> lookahead(block, kRowsAtOnce, way);
-    const Pitches pitches(block, &Plane::pitch, way);
-    for (i64 layer = 0; layer < block.layers; ++layer) {
-      for (i64 done = 0; done < block.rows; done += sweep) {
-        const i64 rows = std::min(sweep, block.rows - done);
-        const Row top(block, layer, options.reverse ? block.rows - 1 - done : done);
-        const I first_position = splat<I>(block.position + done);
+    const Lookahead<T> lookahead(tile, kRowsAtOnce, way);
+    const Pitches pitches(tile, &Plane::pitch, way);
+    for (i64 layer = 0; layer < tile.layers; ++layer) {
+      for (i64 done = 0; done < tile.rows; done += sweep) {
+        const i64 rows = std::min(sweep, tile.rows - done);
+        const Row top(tile, layer, options.reverse ? tile.rows - 1 - done : done);
+        const I first_position = splat<I>(tile.position + done);
         i64 index = layer * vectors;
         for_each_vector<kWidth>(width, [&](i64 offset, auto lanes) {
           const State carry = kChunked && carries != nullptr
@@ -222,11 +222,11 @@ struct Scan {
   }
 
   template <int kMost>
-  static void narrow(const Block& block, void* states, const void* carries) {
+  static void narrow(const Tile& tile, void* states, const void* carries) {
     if constexpr (kMost > 2) {
-      if (block.width < kMost) return narrow<kMost - 1>(block, states, carries);
+      if (tile.width < kMost) return narrow<kMost - 1>(tile, states, carries);
     }
-    along<kMost>(block, states, carries);
+    along<kMost>(tile, states, carries);
   }
 
   LF_LOOP static void merge(void* states, const void* later, i64 count) {

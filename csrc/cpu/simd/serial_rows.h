@@ -54,17 +54,17 @@ struct SerialRows {
     }
   }
 
-  // A row is never more than one chunk and has no opaque seed, so it has no carry, and no pass that
-  // only finds its total.
+  // A row is never more than one chunk and has no opaque initial state, so it has no carry, and no
+  // pass that only finds its total.
   template <bool kExclusive>
-  __attribute__((noinline)) LF_LOOP static void rows(const Block& block, State* states) {
-    const Pitches pitches(block, &Plane::pitch);
-    const i64 rows = block.rows;
-    const i64 width = block.width;
-    const i64 way = block.problem.reverse ? -1 : 1;
-    const i64 start = block.problem.reverse ? width - 1 : 0;
-    const T* from = row_of<T>(block.plane[kInput], 0, 0) + start;
-    Result* to = row_of<Result>(block.plane[kFirst], 0, 0) + start;
+  __attribute__((noinline)) LF_LOOP static void rows(const Tile& tile, State* states) {
+    const Pitches pitches(tile, &Plane::pitch);
+    const i64 rows = tile.rows;
+    const i64 width = tile.width;
+    const i64 way = tile.problem.reverse ? -1 : 1;
+    const i64 start = tile.problem.reverse ? width - 1 : 0;
+    const T* from = row_of<T>(tile.plane[kInput], 0, 0) + start;
+    Result* to = row_of<Result>(tile.plane[kFirst], 0, 0) + start;
     i64 row = 0;
     const auto take = [&]<int N>() {
       for (; row + N <= rows; row += N) {

@@ -1,4 +1,5 @@
-// What the scan and reduction loops share: clearing, merging, seeding and finishing their states.
+// What the scan and reduction loops share: clearing, merging, initialising and finishing their
+// states.
 #pragma once
 
 #include "cpu/simd/operands.h"
@@ -25,38 +26,39 @@ struct States {
     }
   }
 
-  // Calls `visit(state, layer, offset, lanes)` for each of a block's states.
+  // Calls `visit(state, layer, offset, lanes)` for each of a tile's states.
   template <class S, class Visitor>
-  LF_FN static void for_each_state(const Block& block, S* states, Visitor visit) {
-    for (i64 layer = 0; layer < block.layers; ++layer) {
+  LF_FN static void for_each_state(const Tile& tile, S* states, Visitor visit) {
+    for (i64 layer = 0; layer < tile.layers; ++layer) {
       for_each_vector<kWidth>(
-          block.width, [&](i64 offset, auto lanes) { visit(*states++, layer, offset, lanes); });
+          tile.width, [&](i64 offset, auto lanes) { visit(*states++, layer, offset, lanes); });
     }
   }
 
-  LF_LOOP static void seed(const Block& block, void* states) {
+  LF_LOOP static void initialise(const Tile& tile, void* states) {
     for_each_state(
-        block, static_cast<State*>(states), [&](State& state, i64 layer, i64 offset, auto lanes) {
-          state = Stepper<M>::of_initial(Out::load_seed(block.plane[kSeed], layer, offset, lanes));
+        tile, static_cast<State*>(states), [&](State& state, i64 layer, i64 offset, auto lanes) {
+          state =
+              Stepper<M>::of_initial(Out::load_initial(tile.plane[kInitial], layer, offset, lanes));
         });
   }
 
-  LF_LOOP static void finish_scan(const Block& block, const void* states) {
-    for_each_state(block, static_cast<const State*>(states),
+  LF_LOOP static void finish_scan(const Tile& tile, const void* states) {
+    for_each_state(tile, static_cast<const State*>(states),
                    [&](State state, i64 layer, i64 offset, auto lanes) {
-                     Out::store_state(block.plane[kState], layer, offset,
+                     Out::store_final(tile.plane[kFinal], layer, offset,
                                       M::finish(state, Finish<V>{}).first, lanes);
                    });
   }
 
-  LF_LOOP static void finish_reduction(const Block& block, const void* states) {
-    const plan::Problem& problem = block.problem;
+  LF_LOOP static void finish_reduction(const Tile& tile, const void* states) {
+    const plan::Problem& problem = tile.problem;
     const Finish<V> how{splat<Part<V>>(problem.parameter), problem.variant, problem.counts};
-    const bool has_first = block.plane[kFirst].data != nullptr;
-    const bool has_second = block.plane[kSecond].data != nullptr;
-    const Pitches pitches(block, &Plane::layer_pitch);
-    const Out top(block, 0, 0);
-    for_each_state(block, static_cast<const State*>(states),
+    const bool has_first = tile.plane[kFirst].data != nullptr;
+    const bool has_second = tile.plane[kSecond].data != nullptr;
+    const Pitches pitches(tile, &Plane::layer_pitch);
+    const Out top(tile, 0, 0);
+    for_each_state(tile, static_cast<const State*>(states),
                    [&](State state, i64 layer, i64 offset, auto lanes) {
                      const auto results = M::finish(state, how);
                      Out out = top;
@@ -76,7 +78,7 @@ struct States {
     In::describe(table);
     Out::describe(table);
     table.dtype[kFlags] = plan::Dtype::kBool;
-    table.seed = seed;
+    table.initialise = initialise;
     table.clear = clear;
     table.merge = merge;
     return table;

@@ -107,7 +107,7 @@ struct Transposer {
     visit.template operator()<kSpan>();
   }
 
-  static void run(Window target, Window source, i64 rows, i64 width) {
+  static void copy(Window target, Window source, i64 rows, i64 width) {
     T* to = reinterpret_cast<T*>(target.data);
     const T* from = reinterpret_cast<const T*>(source.data);
     if (source.row_stride == 1 && target.row_stride == width && width <= kWidth) {
@@ -131,10 +131,10 @@ struct Transposer {
 
 void transpose(Window to, Window from, i64 rows, i64 width, int bytes) {
   switch (bytes) {
-    case 1: return Transposer<u8>::run(to, from, rows, width);
-    case 2: return Transposer<u16>::run(to, from, rows, width);
-    case 4: return Transposer<u32>::run(to, from, rows, width);
-    default: return Transposer<u64>::run(to, from, rows, width);
+    case 1: return Transposer<u8>::copy(to, from, rows, width);
+    case 2: return Transposer<u16>::copy(to, from, rows, width);
+    case 4: return Transposer<u32>::copy(to, from, rows, width);
+    default: return Transposer<u64>::copy(to, from, rows, width);
   }
 }
 

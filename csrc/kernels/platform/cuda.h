@@ -21,7 +21,7 @@
   extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResident) \
       name(const Buffers<C> buffers, const Args<C> args) {                \
     __shared__ Kernel<C>::Shared shared;                                  \
-    Kernel<C>::run(buffers, args, shared, threadIdx.x, blockIdx.x);       \
+    Kernel<C>::entry(buffers, args, shared, threadIdx.x, blockIdx.x);     \
   }
 
 #include "monoids/vocabulary.h"

@@ -36,7 +36,7 @@
       uint lane [[thread_index_in_simdgroup]]) {                                                  \
     threadgroup Kernel<C>::Shared shared;                                                         \
     const Buffers<C> buffers = {LF_SLOTS(LF_ARGUMENT)};                                           \
-    Kernel<C>::run(buffers, args, shared, warp * kWarpSize + lane, block.y);                      \
+    Kernel<C>::entry(buffers, args, shared, warp * kWarpSize + lane, block.y);                    \
   }
 
 #include "monoids/vocabulary.h"

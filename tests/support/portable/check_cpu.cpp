@@ -12,7 +12,7 @@
 #include "cpu/compiled.h"
 #include "cpu/host.h"
 #include "cpu/kernels.h"
-#include "cpu/run.h"
+#include "cpu/solve.h"
 
 namespace {
 
@@ -202,7 +202,7 @@ bool check(Fold solved, Dtype dtype, Shape shape) {
   problem.add_dim(axis, true);
   problem.add_dim({shape.inner, {1, 1, 1}}, false);
   problem.simplify();
-  cpu::run(problem);
+  cpu::solve(problem);
 
   for (int result = kFirst; result <= last; ++result) {
     std::vector<double> right(shape.outer * pitch);

@@ -5,6 +5,6 @@
 namespace lanefold::cpu {
 
 // Solves a simplified problem whose operands are in host memory.
-void run(const plan::Problem& problem);
+void solve(const plan::Problem& problem);
 
 }  // namespace lanefold::cpu

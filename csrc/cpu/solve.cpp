@@ -1,6 +1,6 @@
 // The CPU's schedules. A thread streams whole groups, or the threads split each group's chunks.
 // Both fold the totals of chunks from left to right, so both give the same bits.
-#include "cpu/run.h"
+#include "cpu/solve.h"
 
 #include <algorithm>
 #include <cstring>
@@ -61,21 +61,21 @@ class Span {
                   [&](Walker& walker, i64 index) { stream(walker, partition_.group(index)); });
   }
 
-  // First totals the chunks in parallel. A scan then rescans in parts, each from the total of the
-  // chunks before it. A reduction has one empty last part, which only writes the results.
+  // First totals the chunks in parallel. A scan then rescans in shares, each from the total of the
+  // chunks before it. A reduction has one empty last share, which only writes the results.
   void split() const {
     const bool scan = partition_.problem.is_scan();
     const i64 even = partition_.threads / std::gcd<i64>(partition_.threads, partition_.groups);
-    const i64 parts = scan ? std::min(even, chunks_) : 1;
-    const auto part_start = [&](i64 part) { return scan ? part * chunks_ / parts : chunks_; };
-    const ChunkTotals totals(*this, part_start(parts - 1));
-    for_each_task(partition_, partition_.groups * parts, [&](Walker& walker, i64 task) {
-      const Group group = partition_.group(task / parts);
-      const i64 first = part_start(task % parts);
+    const i64 shares = scan ? std::min(even, chunks_) : 1;
+    const auto share_start = [&](i64 share) { return scan ? share * chunks_ / shares : chunks_; };
+    const ChunkTotals totals(*this, share_start(shares - 1));
+    for_each_task(partition_, partition_.groups * shares, [&](Walker& walker, i64 task) {
+      const Group group = partition_.group(task / shares);
+      const i64 first = share_start(task % shares);
       GroupStates& carry = walker.total();
-      if (first > 0) totals.sum(task / parts, first, carry);
+      if (first > 0) totals.sum(task / shares, first, carry);
       if (!scan) return walker.finish(group, segment_, &carry);
-      scan_chunks(walker, group, first, part_start(task % parts + 1), carry);
+      scan_chunks(walker, group, first, share_start(task % shares + 1), carry);
     });
   }
 
@@ -121,9 +121,9 @@ class Span {
 
   i64 start_of(i64 chunk) const { return std::min(begin_ + chunk * partition_.chunk, end_); }
 
-  // The seed is part of the first chunk.
+  // The initial value is part of the first chunk.
   void fold_chunk(Walker& walker, const Group& group, i64 chunk, GroupStates& total) const {
-    chunk == 0 ? walker.start(group, segment_, &total)
+    chunk == 0 ? walker.initialise(group, segment_, &total)
                : partition_.kernels.clear(&total, group.states);
     walker.fold(group, start_of(chunk), start_of(chunk + 1), &total);
   }
@@ -132,11 +132,11 @@ class Span {
   void scan_chunks(Walker& walker, const Group& group, i64 first, i64 last,
                    GroupStates& carry) const {
     const Kernels& kernels = partition_.kernels;
-    if (partition_.rows_stand_alone() && chunks_ == 1 && length() <= partition_.piece) {
+    if (partition_.rows_stand_alone() && chunks_ == 1 && length() <= partition_.tile_length) {
       return walker.scan(group, begin_, end_, nullptr, nullptr);
     }
     if (first == 0) {
-      walker.start(group, segment_, &carry);
+      walker.initialise(group, segment_, &carry);
       if (!partition_.is_one_chunk_of_many())
         walker.scan(group, begin_, start_of(++first), &carry, nullptr);
     }
@@ -162,7 +162,7 @@ class Span {
 
 // A task takes the segments that begin in one slice of the axis. A segment that is longer than a
 // slice is left to the second loop, where all threads share it.
-void run_by_segment(const Partition& partition) {
+void solve_by_segment(const Partition& partition) {
   const plan::Problem& problem = partition.problem;
   const i64 slices = partition.threads > 1 ? kSlicesPerThread * partition.threads : 1;
   const i64 slice = partition.length / slices + 1;
@@ -189,7 +189,7 @@ void run_by_segment(const Partition& partition) {
 void merge_states(const Partition& partition) {
   for_each_task(partition, partition.groups, [&](Walker& walker, i64 index) {
     const Group group = partition.group(index);
-    walker.start(group, 0, &walker.total());
+    walker.initialise(group, 0, &walker.total());
     walker.append_opaque(kInput, group, &walker.total());
     walker.finish(group, 0, &walker.total());
   });
@@ -197,10 +197,10 @@ void merge_states(const Partition& partition) {
 
 }  // namespace
 
-void run(const plan::Problem& problem) {
+void solve(const plan::Problem& problem) {
   const Partition partition(problem);
   if (problem.merges()) return merge_states(partition);
-  if (partition.by_segment) return run_by_segment(partition);
+  if (partition.by_segment) return solve_by_segment(partition);
   partition.split ? Span(partition).split() : Span(partition).stream();
 }
 
