@@ -12,7 +12,7 @@ template <class C>
 using Args = Arguments<C::kOperands, C::kNumbers, C::kKeptRank, C::kAxisRank>;
 
 // How a kernel reaches one operand: its element type, its `Access`, and N elements to a pack.
-// A scan reads an input that is `kAhead` one position further on, and as zero at the last position.
+// A staged input that is `kAhead` is read one position further on, and as zero at the last one.
 template <class T, Operand kItsOperand, Access kItsAccess, int N, bool kIsAhead = false>
 struct Port {
   using Type = T;

@@ -193,6 +193,11 @@ struct Mover {
   // The stage may be read after `await_copies` and a barrier.
   static LF_FN void load(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Tile<C> tile,
                          LF_SHARED typename S::Shared& stage, u32 tid) {
+    // An input that is read ahead has no element for a line's last position, which gets zero.
+    const u32 lines = P::kAhead && positions_in<P>(args, tile) < tile.positions ? tile.lines : 0;
+    LF_NO_UNROLL
+    for (u32 line = tid; line < lines; line += C::kThreads)
+      Pack<T, 1>::store_shared(stage.slots + S::slot(args, tile, line, tile.positions - 1), {});
     move_tile<Loading>(buffers, args, tile, &stage.slots[0], tid);
   }
 

@@ -135,13 +135,6 @@ struct Strand {
       LF_UNROLL
       for (int j = 0; j < kWide; ++j) values.at[b + j] = element_of<Element, Value>(pack, lane(j));
     }
-    using Index = typename C::Index;
-    const Index next = tile.position + static_cast<Index>(seat.first) + k + 1;
-    LF_UNROLL
-    for (int b = 0; b < (P::kAhead ? N : 0); ++b) {
-      values.at[b] =
-          choose(next + b < static_cast<Index>(args.geometry.length), values.at[b], Value{});
-    }
     return values;
   }
 
