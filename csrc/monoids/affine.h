@@ -63,27 +63,19 @@ struct PlainGain {
   static LF_FN N settled(N /*gain*/) { return number(1, N{}); }
 };
 
-template <class V, class I>
+template <class N, class I>
 struct ScaledGain {
-  using Product = ScaledProduct<V, I, false>;
+  using V = Part<N>;
+  using Product = Either<Same<N, V>::kValue, ScaledProduct<V, I, false>, ComplexProduct<V, I, V>>;
   using State = typename Product::State;
   LF_CONST int kTraits = kScaled | kSerial;
   static LF_FN State settled(State gain) { return gain; }
-  static LF_FN State lift(V gain) { return Product::lift(gain, I{}); }
+  static LF_FN State lift(N gain) { return Product::lift(gain, I{}); }
   static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
   static LF_FN V apply(State gain, V h, V bias) {
-    const auto start = Product::lift(h, I{});
-    return scaled(gain.fraction * start.fraction, gain.exponent + start.exponent) + bias;
+    const State lifted = lift(h);
+    return scaled(gain.fraction * lifted.fraction, gain.exponent + lifted.exponent) + bias;
   }
-};
-template <class V, class I>
-struct ScaledGain<Pair<V>, I> {
-  using Product = ComplexProduct<V, I, V>;
-  using State = typename Product::State;
-  LF_CONST int kTraits = kScaled | kSerial;
-  static LF_FN State settled(State gain) { return gain; }
-  static LF_FN State lift(Pair<V> gain) { return Product::lift(gain, I{}); }
-  static LF_FN State combine(State a, State b) { return Product::combine(a, b); }
   static LF_FN Pair<V> apply(State gain, Pair<V> h, Pair<V> bias) {
     return Product::finish(combine(lift(h), gain), Finish<Pair<V>>{}).first + bias;
   }
