@@ -21,8 +21,7 @@ FastDivisor divisor_of(i64 value) {
 }
 
 // See `Arguments`.
-size_t argument_words(const Problem& problem) {
-  const size_t operands = problem.operands().size();
+size_t argument_words(const Problem& problem, size_t operands) {
   const size_t rank = problem.kept.rank() + problem.axis.rank();
   return (sizeof(Geometry) + rank * sizeof(FastDivisor)) / sizeof(i64) + (rank + 2) * operands +
          std::max<size_t>(problem.numbers.size(), 1);
@@ -61,7 +60,7 @@ Geometry geometry_of(const KernelSpec& spec, const Problem& problem, const Cut& 
 std::vector<i64> arguments(const Problem& problem, const Geometry& geometry) {
   const size_t operands = problem.operands().size();
   std::vector<i64> words;
-  words.reserve(argument_words(problem));
+  words.reserve(argument_words(problem, operands));
   const auto append = [&](std::span<const i64> more) {
     words.insert(words.end(), more.begin(), more.end());
   };
@@ -107,7 +106,9 @@ void size_scratch(Plan& plan, const KernelSpec& main, const Problem& problem, co
 }  // namespace
 
 void check_rank(const Problem& problem) {
-  if (problem.operands().size() + 1 + argument_words(problem) > kParameterWords) {
+  // All built-in folds have the limit of an adjoint, so that no backward pass is refused.
+  const size_t operands = operands_of(problem.program, kThird + 1).size();
+  if (operands + 1 + argument_words(problem, operands) > kParameterWords) {
     throw std::length_error(
         "the tensors have more dims that cannot be merged than a GPU kernel takes");
   }
