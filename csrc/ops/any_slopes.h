@@ -1,16 +1,6 @@
 // The derivatives of the reductions whose slopes can leave the range.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/addcmul.h>
-#include <ATen/ops/div.h>
-#include <ATen/ops/full_like.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/doubts.h"
 #include "ops/reduction.h"
 

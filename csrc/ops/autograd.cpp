@@ -1,6 +1,5 @@
 #include "ops/autograd.h"
 
-#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "ops/derivative_operator.h"

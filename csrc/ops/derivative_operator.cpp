@@ -1,7 +1,5 @@
 #include "ops/derivative_operator.h"
 
-#include <ATen/ops/_efficientzerotensor.h>
-
 #include "ops/nodes.h"
 
 namespace lanefold::ops {
@@ -141,15 +139,15 @@ struct Arguments {
     };
     switch (site.call.fold) {
       // These are linear in all but their gains.
-      case plan::Fold::kRecurrence: return variable == 1 || takes_part(1);
-      case plan::Fold::kCumprod:
-      case plan::Fold::kProd: return variable == 0 || takes_part(0);
+      case Fold::kRecurrence: return variable == 1 || takes_part(1);
+      case Fold::kCumprod:
+      case Fold::kProd: return variable == 0 || takes_part(0);
       // The second result is a mean.
-      case plan::Fold::kMoments: return takes_part(kVariables);
+      case Fold::kMoments: return takes_part(kVariables);
       // As in torch, a sign has a derivative of zero.
-      case plan::Fold::kNorm1:
-      case plan::Fold::kNormMax:
-      case plan::Fold::kNormMin: return true;
+      case Fold::kNorm1:
+      case Fold::kNormMax:
+      case Fold::kNormMin: return true;
       default: return site.call.has_any_slopes();
     }
   }

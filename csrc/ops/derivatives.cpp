@@ -1,10 +1,6 @@
 #include "ops/derivatives.h"
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/where.h>
 
 #include <bit>
 
@@ -13,9 +9,6 @@
 #include "ops/doubts.h"
 
 namespace lanefold::ops {
-
-using at::Tensor;
-using plan::Fold;
 
 Linearisation::Linearisation(const Operator& op, const Request& request)
     : op(op),

@@ -5,6 +5,8 @@
 // can leave the range, second derivatives have formulas too; see derivative_operator.h.
 #pragma once
 
+#include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 #include <c10/util/FunctionRef.h>
 
 #include "ops/operators.h"
@@ -13,12 +15,15 @@
 
 namespace lanefold::ops {
 
+using at::Tensor;
+using plan::Fold;
+
 // One tensor for each differentiable argument: its value, gradient or tangent. Any may be
 // undefined.
 struct Variables {
-  at::Tensor input;
-  at::Tensor gain;
-  at::Tensor initial;
+  Tensor input;
+  Tensor gain;
+  Tensor initial;
 };
 
 struct Wanted {
@@ -30,9 +35,9 @@ struct Wanted {
 // The tensors of a call.
 struct Point {
   Variables values;
-  at::Tensor flags;
-  at::Tensor offsets;
-  at::Tensor exponents;  // of an unbounded recurrence's input
+  Tensor flags;
+  Tensor offsets;
+  Tensor exponents;  // of an unbounded recurrence's input
   at::TensorList results;
 };
 
@@ -49,7 +54,7 @@ struct Linearisation {
   c10::SymInt length() const;
 
   const Operator& op;
-  plan::Fold fold;
+  Fold fold;
   c10::SymDimVector sizes;  // with a 0-d input as one element
   at::DimVector dims;       // rising
   bool scalar;
@@ -98,7 +103,7 @@ Tensors call_op(const std::string& name, const std::string& overload, torch::jit
                 const Keywords& keywords);
 
 // Throws, for an operator that has been given no case.
-at::Tensor no_derivative(const Linearisation& call);
+Tensor no_derivative(const Linearisation& call);
 
 // Whether nothing will differentiate or batch what is computed from these.
 bool are_final(at::TensorList tensors);
@@ -107,13 +112,13 @@ bool are_plain(at::TensorList tensors);
 // Whether they are also on the host, where their values can be read with no wait.
 bool are_readable(at::TensorList tensors);
 // Whether the values of x can be read with no wait, even if it has derivatives.
-bool has_values(const at::Tensor& x);
+bool has_values(const Tensor& x);
 
 // x, with no derivative. It may be undefined.
-at::Tensor constant(const at::Tensor& x);
+Tensor constant(const Tensor& x);
 // Whether x `has_values`, and no infinity or NaN among them. It may be false if their sum
 // overflows.
-bool is_surely_finite(const at::Tensor& x);
+bool is_surely_finite(const Tensor& x);
 // The results of a linear function whose partial sums are at most a few times `count` changes.
 // Those that are not finite are found again from smaller changes, which for the rest could
 // underflow.
@@ -121,17 +126,17 @@ Tensors despite_overflow(const c10::SymInt& count, at::TensorList changes,
                          c10::function_ref<Tensors(at::TensorList)> linear);
 
 // 16-bit floats are differentiated in float32, and rounded once.
-at::Tensor widened(const at::Tensor& x);
-at::Tensor conjugate(const at::Tensor& x);
+Tensor widened(const Tensor& x);
+Tensor conjugate(const Tensor& x);
 // An undefined weight is 1. A bool weight selects, so that it stops infinities too.
-at::Tensor weighted(const at::Tensor& x, const at::Tensor& weight);
+Tensor weighted(const Tensor& x, const Tensor& weight);
 // An undefined term is 0.
-at::Tensor plus(const at::Tensor& a, const at::Tensor& b);
+Tensor plus(const Tensor& a, const Tensor& b);
 // A slope of zero passes on no NaN: `x` with a 0 for each NaN where one of its factors is 0.
-at::Tensor stopped_by_zeros(const at::Tensor& x, at::TensorList factors);
+Tensor stopped_by_zeros(const Tensor& x, at::TensorList factors);
 // a b, stopped by zeros.
-at::Tensor slope_times(const at::Tensor& a, const at::Tensor& b);
+Tensor slope_times(const Tensor& a, const Tensor& b);
 // The row-major position of each element within the folded dims, in a shape that broadcasts.
-at::Tensor positions(const Linearisation& call, at::Device device);
+Tensor positions(const Linearisation& call, at::Device device);
 
 }  // namespace lanefold::ops

@@ -1,7 +1,6 @@
 // What the autograd kernels share.
 #pragma once
 
-#include <ATen/ops/real.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -10,7 +9,6 @@
 
 namespace lanefold::ops {
 
-using at::Tensor;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 

@@ -1,8 +1,5 @@
 // The operators from which Python builds the derivatives of users' functions. They are composites,
 // so torch can differentiate, batch and trace them.
-#include <ATen/ops/arange.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/stack.h>
 #include <torch/library.h>
 
 #include "ops/travel.h"

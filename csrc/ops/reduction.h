@@ -1,29 +1,11 @@
 // What the derivatives of all reductions share: the dims, the selection and the ends of a call.
 #pragma once
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/complex.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/imag.h>
-#include <ATen/ops/mul.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/sub.h>
-#include <ATen/ops/view_as_real.h>
-#include <ATen/ops/where.h>
-
 #include "cpu/host.h"
 #include "ops/doubts.h"
 #include "ops/split.h"
 
 namespace lanefold::ops {
-
-using at::Tensor;
-using plan::Fold;
 
 // The derivatives of result k, from the slopes that a subclass applies. What belongs to a result is
 // held with all the input's dims, as `keepdim` would leave it.

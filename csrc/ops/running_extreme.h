@@ -1,13 +1,6 @@
 // The derivatives of cummax and cummin.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/where.h>
-
 #include "ops/devices.h"
 #include "ops/travel.h"
 

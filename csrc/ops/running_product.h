@@ -1,15 +1,6 @@
 // The derivatives of cumprod and linear_recurrence.
 #pragma once
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/maximum.h>
-#include <ATen/ops/minimum.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/doubts.h"
 #include "ops/split.h"
 #include "ops/travel.h"

@@ -1,11 +1,6 @@
 // The derivatives of cumsum and logcumsumexp.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/doubts.h"
 #include "ops/travel.h"
 

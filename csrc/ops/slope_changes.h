@@ -1,13 +1,6 @@
 // The second derivatives of the reductions whose slopes can leave the range.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/complex.h>
-#include <ATen/ops/imag.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/any_slopes.h"
 
 namespace lanefold::ops {

@@ -1,10 +1,6 @@
 // The derivatives of the reductions whose slopes cannot leave the range.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/reduction.h"
 
 namespace lanefold::ops {

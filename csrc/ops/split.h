@@ -4,18 +4,13 @@
 // 2^exponent, though, and may itself leave the range; see derivative_operator.h.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/maximum.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/where.h>
-
 #include "ops/derivatives.h"
 
 namespace lanefold::ops {
 
 struct Split {
-  at::Tensor fraction;
-  at::Tensor exponent;  // whole numbers, in a real floating dtype, with no derivative
+  Tensor fraction;
+  Tensor exponent;  // whole numbers, in a real floating dtype, with no derivative
 
   Split real() const { return {at::real(fraction), exponent}; }
   Split conj() const { return {conjugate(fraction), exponent}; }
@@ -27,33 +22,33 @@ struct Split {
 inline std::pair<int, int> exponent_range(at::ScalarType dtype) {
   return dtype == at::kDouble ? std::pair{-1074, 1023} : std::pair{-149, 127};
 }
-inline std::pair<int, int> exponent_range(const at::Tensor& x) {
+inline std::pair<int, int> exponent_range(const Tensor& x) {
   return exponent_range(x.scalar_type());
 }
 
 // That of a power of two near |x|, or 0 if x is 0.
-inline at::Tensor exponent_of(const at::Tensor& x) {
+inline Tensor exponent_of(const Tensor& x) {
   // The magnitude of a finite complex number may overflow.
-  const at::Tensor size = constant(x).abs();
+  const Tensor size = constant(x).abs();
   return size.log2().ceil_().nan_to_num_(0, exponent_range(size).second + 2, 0);
 }
 
 // Two factors of x, each near its square root. They are in range even if x is not.
-inline std::pair<at::Tensor, at::Tensor> halves(const Split& x) {
+inline std::pair<Tensor, Tensor> halves(const Split& x) {
   const auto [least, greatest] = exponent_range(x.exponent);
-  const at::Tensor exponent = x.exponent.clamp(2 * least, 2 * (greatest - 2));
-  const at::Tensor half = (exponent * 0.5).floor_();
+  const Tensor exponent = x.exponent.clamp(2 * least, 2 * (greatest - 2));
+  const Tensor half = (exponent * 0.5).floor_();
   return {x.fraction * half.exp2(), (exponent - half).exp2()};
 }
 
-inline at::Tensor rounded(const Split& x) {
+inline Tensor rounded(const Split& x) {
   const auto [first, second] = halves(x);
   return first * second;
 }
 
 // x 2^exponent, with a fraction near 1. An undefined exponent is 0.
-inline Split split(const at::Tensor& x, const at::Tensor& exponent = {}) {
-  const at::Tensor own = exponent_of(x);
+inline Split split(const Tensor& x, const Tensor& exponent = {}) {
+  const Tensor own = exponent_of(x);
   return {rounded({x, -own}), plus(own, exponent)};
 }
 
@@ -66,7 +61,7 @@ inline Split operator*(const Split& a, const Split& b) {
 
 inline Split operator+(const Split& a, const Split& b) {
   if (!a.fraction.defined() || !b.fraction.defined()) return a.fraction.defined() ? a : b;
-  const at::Tensor exponent =
+  const Tensor exponent =
       at::where(a.fraction == 0, b.exponent,
                 at::where(b.fraction == 0, a.exponent, at::maximum(a.exponent, b.exponent)));
   return {
@@ -82,16 +77,15 @@ inline Split operator-(const Split& a, const Split& b) {
 // if the keywords ask for it, is rounded.
 struct SplitScan {
   Split results;
-  at::Tensor state;
+  Tensor state;
 };
 
-inline SplitScan unbounded_recurrence(const at::Tensor& gain, const Split& bias,
-                                      Keywords keywords) {
+inline SplitScan unbounded_recurrence(const Tensor& gain, const Split& bias, Keywords keywords) {
   if (bias.exponent.defined()) keywords["weight"] = bias.exponent.to(bias.fraction.scalar_type());
   const bool has_state = keywords.contains("return_state");
   const Tensors scanned =
       call_op("_unbounded_recurrence", has_state ? "state" : "", {gain, bias.fraction}, keywords);
-  return {{scanned[0], at::real(constant(scanned[1]))}, has_state ? scanned[2] : at::Tensor()};
+  return {{scanned[0], at::real(constant(scanned[1]))}, has_state ? scanned[2] : Tensor()};
 }
 
 }  // namespace lanefold::ops

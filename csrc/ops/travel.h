@@ -1,20 +1,9 @@
 // What the derivatives of all scans share: the direction, the segments and the ends of a call.
 #pragma once
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/isclose.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/derivatives.h"
 
 namespace lanefold::ops {
-
-using at::Tensor;
-using plan::Fold;
 
 // A scan's dim, direction and resets. The gradient of a scan is a scan from the other end, called
 // its adjoint. Users' scans get theirs from here too; see own_derivatives.cpp.
