@@ -49,8 +49,8 @@ class FoldNode final : public SavingNode {
                       at::TensorList(saved).slice(6)};
     const Wanted wanted{task_should_compute_output(0), task_should_compute_output(1),
                         task_should_compute_output(2)};
-    const Variables found = (by_operator ? gradients_by_operator : formulas_for(call_).gradients)(
-        call_, point, gradients, wanted);
+    const Variables found =
+        (by_operator ? gradients_by_operator : find_gradients)(call_, point, gradients, wanted);
     return {conformed(found.input, forms_[0]), conformed(found.gain, forms_[1]),
             conformed(found.initial, forms_[2])};
   }
@@ -76,8 +76,8 @@ void set_tangents(const Linearisation& call, Point point, const variable_list& r
   TORCH_CHECK_NOT_IMPLEMENTED(!call.is_shard, "a fold along a sharded dim has no jvp");
   const Variables steps{take_tangent(point.values.input), take_tangent(point.values.gain),
                         take_tangent(point.values.initial)};
-  const Tensors changes = (call.has_any_slopes() ? tangents_by_operator
-                                                 : formulas_for(call).tangents)(call, point, steps);
+  const Tensors changes =
+      (call.has_any_slopes() ? tangents_by_operator : find_tangents)(call, point, steps);
   const Tensor* change = changes.begin();
   for (const Tensor& result : results) {
     if (!is_differentiable(result)) continue;

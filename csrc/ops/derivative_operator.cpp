@@ -72,28 +72,23 @@ struct Site {
 
   // Its kernel.
   Slots first_order(const Slots& changes, const Mask& wanted) const {
-    const Formulas& formulas = formulas_for(call);
     return found(
         changes, wanted,
-        [&] {
-          return formulas.gradients(call, point(), results_of(changes), variables_of(wanted));
-        },
-        [&] { return formulas.tangents(call, point(), variables_of(changes)); });
+        [&] { return find_gradients(call, point(), results_of(changes), variables_of(wanted)); },
+        [&] { return find_tangents(call, point(), variables_of(changes)); });
   }
 
   // How its results change as the variables move by the steps in `along`.
   Slots second_order(const Slots& changes, const Slots& along, const Mask& wanted) const {
     if (!call.has_any_slopes() || !has_steps(along)) return {};
-    const Formulas& formulas = formulas_for(call);
     return found(
         changes, wanted,
         [&] {
-          return formulas.gradient_changes(call, point(), results_of(changes), variables_of(along),
-                                           variables_of(wanted));
+          return find_gradient_changes(call, point(), results_of(changes), variables_of(along),
+                                       variables_of(wanted));
         },
         [&] {
-          return formulas.tangent_changes(call, point(), variables_of(changes),
-                                          variables_of(along));
+          return find_tangent_changes(call, point(), variables_of(changes), variables_of(along));
         });
   }
 

@@ -17,7 +17,7 @@ void define_derivatives(torch::Library& library);
 // Whether a backward pass that reads these tensors should go through the operator.
 bool needs_operator(const Linearisation& call, at::TensorList saved, at::TensorList gradients);
 
-// As in `Formulas`.
+// These stand in for `find_gradients` and `find_tangents`.
 Variables gradients_by_operator(const Linearisation& call, const Point& point,
                                 at::TensorList gradients, Wanted wanted);
 Tensors tangents_by_operator(const Linearisation& call, const Point& point, const Variables& steps);

@@ -69,32 +69,22 @@ struct Linearisation {
   Shards shards;
 };
 
-// Gradients come from those of the results, any but not all of which may be undefined. They may be
-// broadcast and of another dtype, which the caller mends. Tangents are for the differentiable
-// results, and come from steps of the variables.
-struct Formulas {
-  Variables (*gradients)(const Linearisation&, const Point&, at::TensorList gradients, Wanted);
-  Tensors (*tangents)(const Linearisation&, const Point&, const Variables& steps);
-  // How those two change as the variables move `along`. Only a call that `has_any_slopes` has
-  // these.
-  Variables (*gradient_changes)(const Linearisation&, const Point&, at::TensorList gradients,
+// The formulas. Gradients come from those of the results, any but not all of which may be
+// undefined. They may be broadcast and of another dtype, which the caller mends. Tangents are for
+// the differentiable results, and come from steps of the variables.
+Variables find_gradients(const Linearisation&, const Point&, at::TensorList gradients, Wanted);
+Tensors find_tangents(const Linearisation&, const Point&, const Variables& steps);
+// How those two change as the variables move `along`, for a call that `has_any_slopes`.
+Variables find_gradient_changes(const Linearisation&, const Point&, at::TensorList gradients,
                                 const Variables& along, Wanted);
-  Tensors (*tangent_changes)(const Linearisation&, const Point&, const Variables& steps,
+Tensors find_tangent_changes(const Linearisation&, const Point&, const Variables& steps,
                              const Variables& along);
-};
-
-extern const Formulas kScanFormulas;
-extern const Formulas kReductionFormulas;
 
 // What the other shards of a reduction must know of this one to find their slopes, given its own
 // results. Each tensor has one element for each line.
 Tensors summary_of(const Linearisation& call, const Point& point);
 
-inline const Formulas& formulas_for(const Linearisation& call) {
-  return call.op.is_scan() ? kScanFormulas : kReductionFormulas;
-}
-
-// What those share.
+// What the formulas share.
 
 using Keywords = std::unordered_map<std::string, c10::IValue>;
 
