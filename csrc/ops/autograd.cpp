@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "ops/derivative_operator.h"
+#include "ops/invocation.h"
 #include "ops/nodes.h"
 
 namespace lanefold::ops {
@@ -88,62 +89,47 @@ void set_tangents(const Linearisation& call, Point point, const variable_list& r
   }
 }
 
-class FoldAutograd final : public c10::OperatorKernel {
- public:
-  FoldAutograd(const Operator& op, const c10::FunctionSchema& schema)
-      : op_(op), signature_(schema) {}
+void differentiating_kernel(const Invocation& invoked) {
+  const auto& [op, signature, handle, keys, stack] = invoked;
+  const auto is_active = [](const c10::IValue& value) {
+    return value.isTensor() && (torch::autograd::compute_requires_grad(value.toTensor()) ||
+                                has_tangent(value.toTensor()));
+  };
+  if (std::ranges::none_of(invoked.arguments(), is_active)) return run_below(handle, keys, stack);
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-                  torch::jit::Stack* stack) const {
-    const auto run_below = [&] {
-      const at::AutoDispatchBelowADInplaceOrView guard;
-      handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-    };
-    const auto is_active = [](const c10::IValue& value) {
-      return value.isTensor() && (torch::autograd::compute_requires_grad(value.toTensor()) ||
-                                  has_tangent(value.toTensor()));
-    };
-    if (std::ranges::none_of(torch::jit::last(*stack, signature_.count), is_active))
-      return run_below();
-
-    const Request request = signature_.read(*stack);
-    const Linearisation call(op_, request);
-    const variable_list variables{request.input, or_undefined(request.gain),
-                                  or_undefined(request.initial)};
-    Point point{{variables[0], variables[1], variables[2]},
-                or_undefined(request.flags),
-                or_undefined(request.offsets),
-                or_undefined(request.weight),
-                {}};
-    run_below();
-    variable_list results;
-    for (const c10::IValue& result : torch::jit::last(*stack, handle.schema().returns().size())) {
-      results.push_back(result.toTensor());
-    }
-    if (!is_differentiable(results[0])) return;
-    point.results = results;
-
-    NodePointer node;
-    if (torch::autograd::compute_requires_grad(variables)) {
-      node = make_node<FoldNode>(variables, handle.schema().name() + "Backward", call);
-      for (const Tensor& result : results) {
-        if (is_differentiable(result)) torch::autograd::set_history(result, node);
-      }
-    }
-    if (std::ranges::any_of(variables, has_tangent)) set_tangents(call, point, results);
-    if (node) static_cast<FoldNode&>(*node).save(point);
+  const Request request = signature.read(stack);
+  const Linearisation call(op, request);
+  const variable_list variables{request.input, or_undefined(request.gain),
+                                or_undefined(request.initial)};
+  Point point{{variables[0], variables[1], variables[2]},
+              or_undefined(request.flags),
+              or_undefined(request.offsets),
+              or_undefined(request.weight),
+              {}};
+  run_below(handle, keys, stack);
+  variable_list results;
+  for (const c10::IValue& result : torch::jit::last(stack, handle.schema().returns().size())) {
+    results.push_back(result.toTensor());
   }
+  if (!is_differentiable(results[0])) return;
+  point.results = results;
 
- private:
-  const Operator& op_;
-  Signature signature_;
-};
+  NodePointer node;
+  if (torch::autograd::compute_requires_grad(variables)) {
+    node = make_node<FoldNode>(variables, handle.schema().name() + "Backward", call);
+    for (const Tensor& result : results) {
+      if (is_differentiable(result)) torch::autograd::set_history(result, node);
+    }
+  }
+  if (std::ranges::any_of(variables, has_tangent)) set_tangents(call, point, results);
+  if (node) static_cast<FoldNode&>(*node).save(point);
+}
 
 }  // namespace
 
 torch::CppFunction autograd_kernel(const Operator& op, const c10::FunctionSchema& schema) {
   if (!op.differentiable) return torch::autograd::autogradNotImplementedFallback();
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<FoldAutograd>(op, schema));
+  return boxed(op, schema, differentiating_kernel);
 }
 
 }  // namespace lanefold::ops

@@ -210,7 +210,7 @@ void kernel(const c10::OperatorHandle& /*handle*/, Stack* stack) {
   answer(*stack, results);
 }
 
-void meta_kernel(const c10::OperatorHandle& /*handle*/, Stack* stack) {
+void shape_kernel(const c10::OperatorHandle& /*handle*/, Stack* stack) {
   const auto [site, changes, wanted] = read(*stack);
   Slots results;
   for (size_t k = 0; k < kSlots; ++k) {
@@ -300,10 +300,7 @@ void set_tangents(Arguments given, const Slots& results) {
 
 void autograd_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
   const Arguments given = read(*stack);
-  {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-  }
+  run_below(handle, keys, *stack);
   const Slots results = Site::tensors_at(torch::jit::last(*stack, kSlots).data());
   variable_list inputs(given.site.values.begin(), given.site.values.begin() + kVariables);
   inputs.insert(inputs.end(), given.changes.begin(), given.changes.end());
@@ -329,13 +326,12 @@ Site site_of(const Linearisation& call, const Point& point) {
 void define_derivatives(torch::Library& library) {
   using torch::CppFunction;
   library.def(kSchema, {at::Tag::pt2_compliant_tag});
-  const auto implement = [&](c10::DispatchKey key, CppFunction function) {
-    library.impl("_derivatives", torch::dispatch(key, std::move(function)));
-  };
-  implement(c10::DispatchKey::CompositeExplicitAutograd,
-            CppFunction::makeFromBoxedFunction<kernel>());
-  implement(c10::DispatchKey::Meta, CppFunction::makeFromBoxedFunction<meta_kernel>());
-  implement(c10::DispatchKey::Autograd, CppFunction::makeFromBoxedFunction<autograd_kernel>());
+  library.impl("_derivatives", c10::DispatchKey::CompositeExplicitAutograd,
+               CppFunction::makeFromBoxedFunction<kernel>());
+  library.impl("_derivatives", c10::DispatchKey::Meta,
+               CppFunction::makeFromBoxedFunction<shape_kernel>());
+  library.impl("_derivatives", c10::DispatchKey::Autograd,
+               CppFunction::makeFromBoxedFunction<autograd_kernel>());
 }
 
 bool needs_operator(const Linearisation& call, at::TensorList saved, at::TensorList gradients) {

@@ -15,20 +15,10 @@
 namespace lanefold::ops {
 namespace {
 
-class Kernel final : public c10::OperatorKernel {
- public:
-  Kernel(const Operator& op, const c10::FunctionSchema& schema) : op_(op), signature_(schema) {}
-
-  void operator()(const c10::OperatorHandle& /*handle*/, c10::DispatchKeySet /*keys*/,
-                  torch::jit::Stack* stack) const {
-    const Request request = signature_.read(*stack);
-    signature_.answer(*stack, execute(Call(op_, request)));
-  }
-
- private:
-  const Operator& op_;
-  Signature signature_;
-};
+void computing_kernel(const Invocation& invoked) {
+  const Request request = invoked.signature.read(invoked.stack);
+  invoked.signature.answer(invoked.stack, execute(Call(invoked.op, request)));
+}
 
 enum class Delivery : u8 { kPlain, kOut, kState };
 constexpr std::array kDeliveryNames{"plain", "out", "state"};
@@ -67,7 +57,8 @@ c10::FunctionSchema schema_of(const Operator& op, Delivery delivery) {
 }
 
 // Twins of an overload that take a number for `initial`, for `a`, or for both.
-void define_numbers(torch::Library& library, const c10::FunctionSchema& schema) {
+void define_numbers(torch::Library& library, const Operator& op,
+                    const c10::FunctionSchema& schema) {
   using Names = std::vector<std::string>;
   for (const Names& numbers : {Names{"initial"}, Names{"a"}, Names{"a", "initial"}}) {
     std::vector<c10::Argument> arguments = schema.arguments();
@@ -82,12 +73,14 @@ void define_numbers(torch::Library& library, const c10::FunctionSchema& schema) 
       indices.push_back(*index);
     }
     if (indices.size() < numbers.size()) continue;
-    c10::FunctionSchema twin =
+    const c10::FunctionSchema twin =
         schema.cloneWithArguments(std::move(arguments)).cloneWithName(schema.name(), overload);
-    const std::string name = c10::toString(twin.operator_name());
-    library.def(std::move(twin), {at::Tag::pt2_compliant_tag});
-    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd,
-                                               number_kernel(schema.overload_name(), indices)));
+    const auto kernel = [indices, target = schema.overload_name()](const Invocation& invoked) {
+      number_kernel(invoked, target, indices);
+    };
+    library.def(c10::FunctionSchema(twin), {at::Tag::pt2_compliant_tag});
+    library.impl(c10::toString(twin.operator_name()).c_str(),
+                 c10::DispatchKey::CompositeImplicitAutograd, boxed(op, twin, kernel));
   }
 }
 
@@ -95,28 +88,25 @@ void define(torch::Library& library, const Operator& op, Delivery delivery) {
   const c10::FunctionSchema schema = schema_of(op, delivery);
   const std::string name = c10::toString(schema.operator_name());
   library.def(c10::FunctionSchema(schema), {at::Tag::pt2_compliant_tag});
-  const auto implement = [&](c10::DispatchKey key, torch::CppFunction function) {
-    library.impl(name.c_str(), torch::dispatch(key, std::move(function)));
+  const auto implement = [&](c10::DispatchKey key, auto kernel) {
+    library.impl(name.c_str(), key, boxed(op, schema, kernel));
   };
-  for (const Backend& backend : kBackends) {
-    implement(backend.key,
-              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op, schema)));
-  }
+  for (const Backend& backend : kBackends) implement(backend.key, computing_kernel);
   if (delivery == Delivery::kOut) {
-    implement(c10::DispatchKey::Autograd, no_derivative_kernel(op, schema));
-    implement(c10::DispatchKey::ADInplaceOrView,
-              torch::autograd::autogradNotImplementedInplaceOrViewFallback());
-    implement(c10::DispatchKey::Meta, copying_kernel(op, schema));
-    implement(c10::DispatchKey::Functionalize, copying_kernel(op, schema));
+    implement(c10::DispatchKey::Autograd, no_derivative_kernel);
+    library.impl(name.c_str(), c10::DispatchKey::ADInplaceOrView,
+                 torch::autograd::autogradNotImplementedInplaceOrViewFallback());
+    implement(c10::DispatchKey::Meta, copying_kernel);
+    implement(c10::DispatchKey::Functionalize, copying_kernel);
     return;
   }
-  implement(c10::DispatchKey::Autograd, autograd_kernel(op, schema));
-  implement(c10::DispatchKey::Meta, meta_kernel(op, schema));
+  library.impl(name.c_str(), c10::DispatchKey::Autograd, autograd_kernel(op, schema));
+  implement(c10::DispatchKey::Meta, meta_kernel);
   if (op.swaps.empty()) return;
   for (const c10::DeviceType device : {c10::kCPU, c10::kCUDA, c10::kMPS}) {
     const c10::DispatchKey key = at::autocast::get_autocast_dispatch_key_from_device_type(device);
     if (find_aten(op.swaps[0]).hasKernelForDispatchKey(key))
-      implement(key, autocast_kernel(schema, device));
+      implement(key, [device](const Invocation& invoked) { autocast_kernel(invoked, device); });
   }
 }
 
@@ -168,7 +158,7 @@ TORCH_LIBRARY(lanefold, library) {
   for (const Operator& op : operators()) {
     if (!op.is_public()) continue;
     for (const Delivery delivery : deliveries_of(op))
-      define_numbers(library, schema_of(op, delivery));
+      define_numbers(library, op, schema_of(op, delivery));
   }
   for (const Operator& op : operators())
     define_shard_steps(library, op, schema_of(op, Delivery::kPlain));
@@ -186,7 +176,7 @@ TORCH_LIBRARY(lanefold_resolve, library) {
   for (const Operator& op : operators()) {
     for (const Delivery delivery : deliveries_of(op)) {
       const c10::FunctionSchema schema = schema_of(op, delivery);
-      library.def(schema.cloneWithReturns(fields.returns()), resolving_kernel(op, schema));
+      library.def(schema.cloneWithReturns(fields.returns()), boxed(op, schema, resolving_kernel));
     }
   }
 }

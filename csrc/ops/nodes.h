@@ -20,6 +20,13 @@ inline Tensor take_tangent(Tensor& x) {
   return has_tangent(x) ? std::exchange(x, x._fw_primal(0))._fw_grad(0) : Tensor();
 }
 
+// Runs the call that is on the stack with the kernels that come after autograd's.
+inline void run_below(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                      torch::jit::Stack& stack) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+}
+
 // What a derivative must be brought to.
 struct Form {
   explicit Form(const Tensor& x)

@@ -82,7 +82,7 @@ std::tuple<Tensor, Tensor> matrix_recurrence(const Tensor& gain, const Tensor& b
 TORCH_LIBRARY_FRAGMENT(lanefold, library) {
   const auto define = [&](const char* name, auto function) {
     library.def(name, function);
-    library.impl(name, torch::dispatch(c10::DispatchKey::FuncTorchBatchedDecomposition, function));
+    library.impl(name, c10::DispatchKey::FuncTorchBatchedDecomposition, function);
   };
   define("_careful_product", careful_product);
   define("_matrix_recurrence", matrix_recurrence);

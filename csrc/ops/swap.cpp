@@ -143,8 +143,7 @@ void register_kernels() {
         if (!handle.hasComputedKernelForDispatchKey(key)) continue;
         auto owner = std::make_unique<SwappedKernel>(op, handle, backend);
         SwappedKernel& kernel = *owner;
-        library->impl(
-            name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(owner))));
+        library->impl(name, key, torch::CppFunction::makeFromBoxedFunctor(std::move(owner)));
         kernel.set_entry(top_kernel(handle, key));
       }
     }
