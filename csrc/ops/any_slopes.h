@@ -74,10 +74,7 @@ class AnySlopes : public Reduction {
   }
 
   Tensor times_initial_slope(const Tensor& change) const override {
-    if (call_.fold == Fold::kLogsumexp) {
-      const Shares shares = this->shares();
-      return Slope{shares.scale, shares.initial, shares.initial}.times(change);
-    }
+    if (call_.fold == Fold::kLogsumexp) return shares().of_initial().times(change);
     return stopped_by_zeros(reduce("prod", x_, {{"initial", change}}),
                             {change, reduce("prod", x_)});
   }
@@ -153,15 +150,12 @@ class AnySlopes : public Reduction {
   }
 
   Split initial_slope() const {
-    if (call_.fold == Fold::kProd) {
-      // Each element times the others is the whole product.
-      const auto [before, after] = sides();
-      const auto [fraction, exponent] = total(before * split(x_) * after);
-      const Tensor count = this->count(x_);
-      return {at::where(count == 0, 1, fraction / or_one(count)), exponent};
-    }
-    const Shares shares = this->shares();
-    return Slope{shares.scale, shares.initial, shares.initial}.whole();
+    if (call_.fold == Fold::kLogsumexp) return shares().of_initial().whole();
+    // Each element times the others is the whole product.
+    const auto [before, after] = sides();
+    const auto [fraction, exponent] = total(before * split(x_) * after);
+    const Tensor count = this->count(x_);
+    return {at::where(count == 0, 1, fraction / or_one(count)), exponent};
   }
 
   // The result, worked out again if it was rounded to 16 bits.
@@ -307,6 +301,8 @@ class AnySlopes : public Reduction {
     Split scale;
     Tensor elements;
     Tensor initial;
+
+    Slope of_initial() const { return {scale, initial, initial}; }
   };
 
   virtual Shares shares() const {

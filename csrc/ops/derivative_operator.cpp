@@ -39,6 +39,15 @@ Slots slots_of(const Variables& variables, at::TensorList results) {
   return slots;
 }
 
+Tensor tensor_in(const c10::IValue& x) { return x.isTensor() ? x.toTensor() : Tensor(); }
+
+// The slots that lie in a row, on a stack or among tensors.
+Slots slots_at(const auto* first) {
+  Slots slots;
+  std::transform(first, first + kSlots, slots.begin(), tensor_in);
+  return slots;
+}
+
 Slots operator+(Slots a, const Slots& b) {
   for (size_t k = 0; k < kSlots; ++k) a[k] = plus(a[k], b[k]);
   return a;
@@ -67,52 +76,37 @@ struct Site {
     torch::jit::push(stack, call.op.name, call.op.overload, at::IntArrayRef(call.dims),
                      call.keepdim, call.correction, call.order, call.cast, options, wanted);
     handle.callBoxed(stack);
-    return tensors_at(stack.data());
+    return slots_at(stack.data());
   }
 
   // Its kernel.
   Slots first_order(const Slots& changes, const Mask& wanted) const {
-    return found(
-        changes, wanted,
-        [&] { return find_gradients(call, point(), results_of(changes), variables_of(wanted)); },
-        [&] { return find_tangents(call, point(), variables_of(changes)); });
+    return found(changes, wanted, find_gradients, find_tangents);
   }
 
   // How its results change as the variables move by the steps in `along`.
   Slots second_order(const Slots& changes, const Slots& along, const Mask& wanted) const {
     if (!call.has_any_slopes() || !has_steps(along)) return {};
-    return found(
-        changes, wanted,
-        [&] {
-          return find_gradient_changes(call, point(), results_of(changes), variables_of(along),
-                                       variables_of(wanted));
-        },
-        [&] {
-          return find_tangent_changes(call, point(), variables_of(changes), variables_of(along));
-        });
-  }
-
-  static Slots tensors_at(const c10::IValue* arguments) {
-    Slots slots;
-    for (size_t k = 0; k < kSlots; ++k) {
-      if (arguments[k].isTensor()) slots[k] = arguments[k].toTensor();
-    }
-    return slots;
+    return found(changes, wanted, find_gradient_changes, find_tangent_changes, variables_of(along));
   }
 
  private:
   at::TensorList results_of(const Slots& x) const {
     return {x.data() + kVariables, values.back().defined() ? size_t{2} : size_t{1}};
   }
-  Point point() const { return {variables_of(values), flags, offsets, {}, results_of(values)}; }
 
-  // What is wanted of the gradients and the tangents, each in the shape of its value.
-  Slots found(const Slots& changes, const Mask& wanted, const auto& gradients,
-              const auto& tangents) const {
-    const bool backward = has_gradients(changes) && (wanted[0] || wanted[1] || wanted[2]);
-    const bool forward = has_steps(changes) && (wanted[3] || wanted[4]);
-    const Tensors shown = forward ? tangents() : Tensors();
-    Slots slots = slots_of(backward ? gradients() : Variables(), shown);
+  // What is wanted of the gradients and the tangents, each in the shape of its value. Both formulas
+  // get `along` as their last argument, if there is one.
+  Slots found(const Slots& changes, const Mask& wanted, const auto& gradients, const auto& tangents,
+              const auto&... along) const {
+    const Point point{variables_of(values), flags, offsets, {}, results_of(values)};
+    Tensors of_results;
+    Variables of_variables;
+    if (has_steps(changes) && (wanted[3] || wanted[4]))
+      of_results = tangents(call, point, variables_of(changes), along...);
+    if (has_gradients(changes) && (wanted[0] || wanted[1] || wanted[2]))
+      of_variables = gradients(call, point, results_of(changes), variables_of(wanted), along...);
+    Slots slots = slots_of(of_variables, of_results);
     for (size_t k = 0; k < kSlots; ++k)
       slots[k] = wanted[k] ? conformed(slots[k], Form(values[k])) : Tensor();
     return slots;
@@ -152,8 +146,7 @@ constexpr size_t kArgumentCount = 21;
 
 Arguments read(const Stack& stack) {
   const c10::IValue* const arguments = torch::jit::last(stack, kArgumentCount).data();
-  const auto tensor = [](const c10::IValue& x) { return x.isNone() ? Tensor() : x.toTensor(); };
-  const Slots values = Site::tensors_at(arguments);
+  const Slots values = slots_at(arguments);
   const c10::IValue* const rest = arguments + (2 * kSlots);
 
   const auto op = std::ranges::find_if(operators(), [&](const Operator& op) {
@@ -176,8 +169,8 @@ Arguments read(const Stack& stack) {
   const bool has_second = op->returns == Returns::kBoth || call.options.return_state;
   TORCH_CHECK_VALUE(values.back().defined() == has_second, "_derivatives(): ", op->name, " has ",
                     has_second ? 2 : 1, " results");
-  return {{call, values, tensor(rest[0]), tensor(rest[1])},
-          Site::tensors_at(arguments + kSlots),
+  return {{call, values, tensor_in(rest[0]), tensor_in(rest[1])},
+          slots_at(arguments + kSlots),
           rest[10].to<Mask>()};
 }
 
@@ -249,11 +242,6 @@ class DerivativesNode final : public SavingNode {
     variable_list found(kVariables + kSlots);
     if (!any_defined(gradients)) return found;
     const variable_list saved = unpack();
-    const auto slots_at = [](const Tensor* first) {
-      Slots slots;
-      std::copy_n(first, kSlots, slots.begin());
-      return slots;
-    };
     const Site site{call_, slots_at(saved.data()), saved[2 * kSlots], saved[(2 * kSlots) + 1]};
     const Slots changes = slots_at(&saved[kSlots]);
     const Slots given = slots_at(gradients.data());
@@ -301,7 +289,7 @@ void set_tangents(Arguments given, const Slots& results) {
 void autograd_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
   const Arguments given = read(*stack);
   run_below(handle, keys, *stack);
-  const Slots results = Site::tensors_at(torch::jit::last(*stack, kSlots).data());
+  const Slots results = slots_at(torch::jit::last(*stack, kSlots).data());
   variable_list inputs(given.site.values.begin(), given.site.values.begin() + kVariables);
   inputs.insert(inputs.end(), given.changes.begin(), given.changes.end());
   const bool has_tangents = std::ranges::any_of(inputs, has_tangent);

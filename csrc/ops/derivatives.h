@@ -76,7 +76,7 @@ Variables find_gradients(const Linearisation&, const Point&, at::TensorList grad
 Tensors find_tangents(const Linearisation&, const Point&, const Variables& steps);
 // How those two change as the variables move `along`, for a call that `has_any_slopes`.
 Variables find_gradient_changes(const Linearisation&, const Point&, at::TensorList gradients,
-                                const Variables& along, Wanted);
+                                Wanted, const Variables& along);
 Tensors find_tangent_changes(const Linearisation&, const Point&, const Variables& steps,
                              const Variables& along);
 

@@ -1,6 +1,5 @@
 #include "ops/execute.h"
 
-#include <ATen/TensorOperators.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/view_as_real.h>
 

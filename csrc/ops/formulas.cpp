@@ -68,7 +68,7 @@ Tensors find_tangents(const Linearisation& call, const Point& point, const Varia
 }
 
 Variables find_gradient_changes(const Linearisation& call, const Point& point,
-                                at::TensorList gradients, const Variables& along, Wanted wanted) {
+                                at::TensorList gradients, Wanted wanted, const Variables& along) {
   if (call.op.is_scan())
     return RunningProduct(call, point).gradient_changes(gradients, along, wanted);
   if (!gradients[0].defined()) return {};

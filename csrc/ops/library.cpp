@@ -1,6 +1,5 @@
 // torch.ops.lanefold: each operator, and its further overloads.
 #include <ATen/autocast_mode.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <sstream>
 
 namespace lanefold::ops {
 namespace {
@@ -57,15 +56,13 @@ void sample(const c10::OperatorHandle& handle, const torch::jit::Stack& stack) {
   std::vector<c10::IValue> arguments =
       torch::jit::last(stack, handle.schema().arguments().size()).vec();
   const at::Tensor input = arguments[0].toTensor();
-  std::ostringstream key;
-  key << handle.operator_name() << input.sizes() << input.strides() << input.scalar_type()
-      << input.device();
-  for (size_t k = 1; k < arguments.size(); ++k) key << ' ' << arguments[k];
+  const std::string name = c10::toString(handle.operator_name());
+  const std::string key = c10::str(name, input.sizes(), input.strides(), input.scalar_type(),
+                                   input.device(), at::ArrayRef(arguments).slice(1));
 
   const std::scoped_lock lock(collection().mutex);
   auto& samples = collection().samples;
-  auto found = samples.find(key.str());
-  if (found == samples.end()) {
+  if (!samples.contains(key)) {
     const auto extent =
         static_cast<int64_t>(at::detail::computeStorageNbytes(input.sizes(), input.strides(), 1));
     const int64_t bytes = extent * input.element_size();
@@ -74,12 +71,9 @@ void sample(const c10::OperatorHandle& handle, const torch::jit::Stack& stack) {
     const at::Tensor copy =
         input.as_strided({extent}, {1}).to(at::kCPU, input.scalar_type(), false, true);
     arguments[0] = copy.as_strided(input.sizes(), input.strides());
-    found = samples
-                .emplace(key.str(), Sample{c10::toString(handle.operator_name()),
-                                           std::move(arguments), input.device().str()})
-                .first;
+    samples[key] = {name, std::move(arguments), input.device().str()};
   }
-  ++found->second.calls;
+  ++samples[key].calls;
 }
 
 TORCH_LIBRARY_FRAGMENT(lanefold, library) {

@@ -97,15 +97,23 @@ class Travel : protected Route {
     return widened(flat(call_.cast ? x.to(*call_.cast) : x));
   }
 
+  Keywords keywords(const Tensor& initial, const Tensor& reset, Options options) const {
+    Keywords keywords{{"dim", dim_},
+                      {"initial", initial},
+                      {"reset", reset},
+                      {"offsets", point_.offsets},
+                      {"reverse", options.reverse},
+                      {"exclusive", options.exclusive},
+                      {"include_initial", options.include_initial}};
+    if (options.return_state) keywords["return_state"] = true;
+    return keywords;
+  }
+
   // Runs the scan again on wider arguments, so that its results are not rounded.
   Tensors again(torch::jit::Stack arguments, bool exclusive) const {
-    return call_op(call_.op.name, "", std::move(arguments),
-                   {{"dim", dim_},
-                    {"initial", point_.values.initial},
-                    {"reset", reset_},
-                    {"offsets", point_.offsets},
-                    {"reverse", reverse_},
-                    {"exclusive", exclusive}});
+    return call_op(
+        call_.op.name, "", std::move(arguments),
+        keywords(point_.values.initial, reset_, {.reverse = reverse_, .exclusive = exclusive}));
   }
 
   const Linearisation& call_;
@@ -120,18 +128,6 @@ class Travel : protected Route {
 class LinearTravel : protected Travel {
  protected:
   using Travel::Travel;
-
-  Keywords keywords(const Tensor& initial, const Tensor& reset, Options options) const {
-    Keywords keywords{{"dim", dim_},
-                      {"initial", initial},
-                      {"reset", reset},
-                      {"offsets", point_.offsets},
-                      {"reverse", options.reverse},
-                      {"exclusive", options.exclusive},
-                      {"include_initial", options.include_initial}};
-    if (options.return_state) keywords["return_state"] = true;
-    return keywords;
-  }
 
   // The tangent of the elements, in the dtype that they are folded in.
   Tensor step(const Variables& tangents) const {
