@@ -111,16 +111,8 @@ def comparison(records: list[tuple[str, tuple[Any, ...], str, int]]) -> str:
         saved += sample.calls * (stock - ours)
         largest = max(largest, difference)
         times = (f"{1e6 * seconds:.1f} us" for seconds in (stock, ours))
-        rows.append(
-            (
-                sample,
-                sample.device,
-                sample.calls,
-                *times,
-                f"{stock / ours:.2f}x",
-                f"{difference:.1e}",
-            )
-        )
+        figures = *times, f"{stock / ours:.2f}x", f"{difference:.1e}"
+        rows.append((sample, sample.device, sample.calls, *figures))
     verdict = f"{1e3 * abs(saved):.1f} ms {'less' if saved >= 0 else 'more'}"
     return (
         f"\n{_table(rows)}\n\nThese calls take {verdict} with lanefold. "

@@ -113,15 +113,8 @@ def _rule(op: Any, at_once: Any, info: Any, in_dims: Any, *args: Any, **kwargs: 
     return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("lanefold", "FRAGMENT")
-    # The overloads that take numbers call these, and as in torch `out=` has no rule.
-    for op, row in ROWS.items():
-        if op is not row.out:
-            torch.library.register_vmap(op, partial(_rule, op, _at_once), lib=library)
-    op = ops._derivatives.default
-    torch.library.register_vmap(op, partial(_rule, op, _derivatives_at_once), lib=library)
-    return library
-
-
-_library = _register()
+_library = torch.library.Library("lanefold", "FRAGMENT")
+# The overloads that take numbers call these, and as in torch `out=` has no rule.
+_RULES = {op: _at_once for op, row in ROWS.items() if op is not row.out}
+for _op, _batcher in (_RULES | {ops._derivatives.default: _derivatives_at_once}).items():
+    torch.library.register_vmap(_op, partial(_rule, _op, _batcher), lib=_library)

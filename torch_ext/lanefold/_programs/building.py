@@ -1,7 +1,7 @@
 """From a tape to typed expressions. torch itself gives each dtype, and each error."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,6 @@ from torch.fx.proxy import TraceError
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lanefold._programs.expressions import Expr, Function, Number, constant, converted, widened
-from lanefold._programs.recording import Dtypes, Step, Word
 from lanefold._programs.vocabulary import ALIASES, ARITHMETIC, CASTS, JUMPS, TESTS, WITH_NUMBERS
 
 # A function of this many compiles in seconds.
@@ -22,6 +21,14 @@ MOST_OPERATIONS = 2000
 # A GPU kernel has 4 KB of arguments, which describe the tensors too.
 MOST_CAPTURED = 320
 
+# An argument on the tape is the index of a value; the type of the next number, or the dtype of the
+# 0-d tensor that held it; or a tuple of one thing that stands for itself.
+Word = int | type | torch.dtype | tuple[object]
+Step = tuple[Any, tuple[Word, ...], tuple[tuple[str, Word], ...]]
+
+Dtypes = tuple[torch.dtype, ...]
+# Which inputs are 0-d. As in torch, those have less say in a result's dtype.
+Positions = tuple[int, ...]
 # A number that a kernel takes: which of the tape's it is, and what converts that.
 Argument = tuple[int, Callable[[Number], Number]]
 
@@ -182,7 +189,7 @@ class _Builder:
 def build(
     tape: Sequence[Step],
     inputs: Dtypes,
-    zero_dim: Collection[int],
+    zero_dim: Positions,
     numbers: Sequence[Number],
     sources: Sequence[int | None],
 ) -> tuple[Function, list[Argument]]:

@@ -13,19 +13,12 @@ from torch import Tensor
 from torch.fx.graph import reflectable_magic_methods
 from torch.fx.proxy import Proxy, TraceError, TracerBase
 
+from lanefold._programs.building import Dtypes, Positions, Step, Word, build
 from lanefold._programs.expressions import Number
 from lanefold._programs.transforms import is_constant
 
-# An argument on the tape is the index of a value; the type of the next number, or the dtype of the
-# 0-d tensor that held it; or a tuple of one thing that stands for itself.
-Word = int | type | torch.dtype | tuple[object]
-Step = tuple[Any, tuple[Word, ...], tuple[tuple[str, Word], ...]]
-
-Dtypes = tuple[torch.dtype, ...]
-# From a tape, its inputs and its numbers to the dtype of its result.
-Infer = Callable[[tuple[Step, ...], Dtypes, list[Number]], torch.dtype]
-
 _NUMBERS = (int, float, bool)
+_inferred: dict[object, torch.dtype] = {}
 
 
 class Symbol(Proxy):
@@ -73,15 +66,21 @@ for _name in reflectable_magic_methods.keys() - {"getitem"}:
 
 
 class Recorder(TracerBase):
-    def __init__(self, inputs: Dtypes, infer: Infer) -> None:
-        self.inputs, self.infer, self.count = inputs, infer, len(inputs)
+    def __init__(self, inputs: Dtypes, zero_dim: Positions) -> None:
+        self.inputs, self.zero_dim, self.count = inputs, zero_dim, len(inputs)
         self.steps: list[Step] = []
         self.numbers: list[Number] = []
 
     def dtype_of(self, index: int) -> torch.dtype:
         if index < len(self.inputs):
             return self.inputs[index]
-        return self.infer((*self.steps, (False, (index,), ())), self.inputs, self.numbers)
+        tape = *self.steps, (False, (index,), ())
+        key = tape, self.inputs, self.zero_dim, torch.get_default_dtype()
+        if key not in _inferred:
+            sources = [None] * len(self.numbers)
+            function, _ = build(tape, self.inputs, self.zero_dim, self.numbers, sources)
+            [_inferred[key]] = function.dtypes
+        return _inferred[key]
 
     def word(self, x: Any) -> Word:
         kind = type(x)
@@ -124,10 +123,10 @@ class Recorder(TracerBase):
 
 
 def record(
-    fn: Callable[..., Any], inputs: Dtypes, infer: Infer
+    fn: Callable[..., Any], inputs: Dtypes, zero_dim: Positions
 ) -> tuple[tuple[Step, ...], list[Number]]:
     """The tape and its numbers. The last step has the results, and whether they are a tuple."""
-    recorder = Recorder(inputs, infer)
+    recorder = Recorder(inputs, zero_dim)
     results = fn(*[Symbol(index, recorder) for index in range(len(inputs))])
     several = isinstance(results, (tuple, list))
     words = tuple(map(recorder.word, results)) if several else (recorder.word(results),)

@@ -10,29 +10,10 @@ from typing import Any
 
 import torch
 
-from lanefold._programs.building import LIMITS, Argument, build
+from lanefold._programs.building import LIMITS, Argument, Dtypes, build
+from lanefold._programs.building import Positions as Positions
 from lanefold._programs.expressions import Function, Number
-from lanefold._programs.recording import Dtypes, Step, record
-
-# Which inputs are 0-d. As in torch, those have less say in a result's dtype.
-Positions = tuple[int, ...]
-
-_inferred: dict[object, torch.dtype] = {}
-
-
-def _infer(
-    tape: tuple[Step, ...], inputs: Dtypes, numbers: list[Number], zero_dim: Positions = ()
-) -> torch.dtype:
-    key = tape, inputs, zero_dim, torch.get_default_dtype()
-    if key not in _inferred:
-        [_inferred[key]] = build(tape, inputs, zero_dim, numbers, [None] * len(numbers))[0].dtypes
-    return _inferred[key]
-
-
-def _record(
-    fn: Callable[..., Any], inputs: Dtypes, zero_dim: Positions
-) -> tuple[tuple[Step, ...], list[Number]]:
-    return record(fn, inputs, partial(_infer, zero_dim=zero_dim) if zero_dim else _infer)
+from lanefold._programs.recording import record
 
 
 def literals_of(fn: Any) -> Any:
@@ -98,7 +79,7 @@ def trace(
     fn: Callable[..., Any], inputs: Dtypes, operands: int | None = None, zero_dim: Positions = ()
 ) -> tuple[Function, list[Number], bool]:
     """The function, the numbers to call it with, and whether it returns a tuple."""
-    tape, numbers = _record(flattened(fn, operands), inputs, zero_dim)
+    tape, numbers = record(flattened(fn, operands), inputs, zero_dim)
     key = getattr(fn, "__code__", None), tape, inputs, zero_dim, torch.get_default_dtype()
     known = _known.get(key)
     stale = known.stale(numbers) if known and numbers else []
@@ -120,7 +101,7 @@ def trace_anew(
     fn: Callable[..., Any], inputs: Dtypes, literals: Sequence[object], zero_dim: Positions = ()
 ) -> tuple[Function, list[Number]]:
     """For a function that torch.compile has already traced and guarded."""
-    tape, numbers = _record(fn, inputs, zero_dim)
+    tape, numbers = record(fn, inputs, zero_dim)
     written = {(type(x), x) for x in literals if isinstance(x, Number)}
     sources = [None if (type(x), x) in written else k for k, x in enumerate(numbers)]
     function, arguments = build(tape, inputs, zero_dim, numbers, sources)
