@@ -28,7 +28,8 @@ struct Slope {
     const int greatest = exponent_range(factor.exponent).second;
     const Tensor excess = (factor.exponent - greatest).clamp(0, greatest);
     const auto [one, other] = halves({factor.fraction, factor.exponent - excess});
-    return stopped_by_zeros(first * excess.exp2() * one * weighted(other, second), {change, first});
+    return stopped_by_zeros(first * excess.exp2() * one * masked_product(other, second),
+                            {change, first});
   }
 
   Split whole() const {
@@ -86,7 +87,7 @@ class AnySlopes : public Reduction {
   };
 
   Terms as_terms(const Tensor& step, const Tensor& of_initial) const {
-    return {split(step.defined() ? weighted(step, kept_) : at::zeros_like(x_)),
+    return {split(step.defined() ? masked_product(step, kept_) : at::zeros_like(x_)),
             split_initial(of_initial)};
   }
 
@@ -143,7 +144,8 @@ class AnySlopes : public Reduction {
       }
       default: {
         const Sizes sizes = relative_sizes();
-        const Powers powers = this->powers(weighted(sizes.elements, kept_), spread(sizes.extreme));
+        const Powers powers =
+            this->powers(masked_product(sizes.elements, kept_), spread(sizes.extreme));
         return slope_of_powers(powers.half, reduce("nansum", powers.terms));
       }
     }
@@ -257,7 +259,7 @@ class AnySlopes : public Reduction {
   Tensor centred_again(const Tensor& roughly, const Tensor& mean) const {
     const Tensor rest =
         at::where(freedom() > 0, mean, selects() ? 0 : std::numeric_limits<double>::quiet_NaN());
-    return weighted(difference(roughly, spread(rest)), kept_);
+    return masked_product(difference(roughly, spread(rest)), kept_);
   }
 
   Slope slope_of_variance(const Split& centred) const {
@@ -309,8 +311,8 @@ class AnySlopes : public Reduction {
     const Tensor largest = reduce("amax", x_.detach(),
                                   {{"initial", initial_.defined() ? initial_.detach() : Tensor()}});
     Shares shares = roots_against(largest);
-    shares.scale =
-        split(1 / total_weight(shares.elements.square(), weighted(shares.initial, shares.initial)));
+    shares.scale = split(
+        1 / total_weight(shares.elements.square(), masked_product(shares.initial, shares.initial)));
     return shares;
   }
 
@@ -320,7 +322,7 @@ class AnySlopes : public Reduction {
     const auto root = [](const Tensor& gap) { return (gap * 0.5).exp_(); };
     // The value that stands in for those left out may be far above the rest.
     return {{},
-            root(weighted(x_ - spread(reference), kept_)),
+            root(masked_product(x_ - spread(reference), kept_)),
             initial_.defined() ? root(initial_ - reference) : Tensor()};
   }
 
@@ -352,11 +354,11 @@ class AnySlopes : public Reduction {
     const Tensor near = root.detach().log2().abs() < (size.scalar_type() == at::kDouble ? 500 : 60);
     const Tensor base = at::where(near, over / at::where(near, under, over), root);
     const Tensor half =
-        weighted(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
-                 counts.logical_and(root != 0));
+        masked_product(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
+                       counts.logical_and(root != 0));
     // With an order near 0, an element counts even if its slope is out of range. No such power is.
     return {half, std::abs(call_.order) < 0.5
-                      ? weighted(over.pow(call_.order) / under.pow(call_.order), counts)
+                      ? masked_product(over.pow(call_.order) / under.pow(call_.order), counts)
                       : (half * root).square()};
   }
 

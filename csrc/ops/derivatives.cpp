@@ -135,9 +135,9 @@ Tensor widened(const Tensor& x) {
 
 Tensor conjugate(const Tensor& x) { return x.defined() ? x.conj() : x; }
 
-Tensor weighted(const Tensor& x, const Tensor& weight) {
-  if (!x.defined() || !weight.defined()) return x;
-  return weight.scalar_type() == at::kBool ? at::where(weight, x, 0) : x * weight;
+Tensor masked_product(const Tensor& x, const Tensor& factor) {
+  if (!x.defined() || !factor.defined()) return x;
+  return factor.scalar_type() == at::kBool ? at::where(factor, x, 0) : x * factor;
 }
 
 Tensor plus(const Tensor& a, const Tensor& b) { return !a.defined() ? b : b.defined() ? a + b : a; }

@@ -118,8 +118,8 @@ Tensors despite_overflow(const c10::SymInt& count, at::TensorList changes,
 // 16-bit floats are differentiated in float32, and rounded once.
 Tensor widened(const Tensor& x);
 Tensor conjugate(const Tensor& x);
-// An undefined weight is 1. A bool weight selects, so that it stops infinities too.
-Tensor weighted(const Tensor& x, const Tensor& weight);
+// x times a factor, which is 1 if undefined. A bool factor is a mask, which stops infinities too.
+Tensor masked_product(const Tensor& x, const Tensor& factor);
 // An undefined term is 0.
 Tensor plus(const Tensor& a, const Tensor& b);
 // A slope of zero passes on no NaN: `x` with a 0 for each NaN where one of its factors is 0.

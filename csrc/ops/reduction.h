@@ -75,7 +75,7 @@ class Reduction {
   }
 
   Tensor as_gradient(const Tensor& x) const {
-    const Tensor gradient = weighted(x, kept_).expand_symint(call_.sizes);
+    const Tensor gradient = masked_product(x, kept_).expand_symint(call_.sizes);
     return call_.scalar ? gradient.squeeze(0) : gradient;
   }
 
@@ -173,9 +173,9 @@ class Reduction {
     return sizes;
   }
 
-  // The summary of a shard that counts as much as `weight` elements of its extreme size do.
-  static Tensors summary_by(const Sizes& sizes, const Tensor& weight) {
-    Tensors summary{sizes.extreme, weight};
+  // The summary of a shard that counts as much as `count` elements of its extreme size do.
+  static Tensors summary_by(const Sizes& sizes, const Tensor& count) {
+    Tensors summary{sizes.extreme, count};
     if (sizes.scale.defined()) summary.push_back(sizes.scale);
     return summary;
   }
@@ -194,13 +194,13 @@ class Reduction {
     return at::sub_out(own_, x, y);
   }
 
-  Tensor product(const Tensor& g, const Tensor& weight) const {
-    if (!overwrites_ || !weight.defined() || g.is_complex()) return weighted(g, weight);
-    const bool selects = weight.scalar_type() == at::kBool;
-    if (!selects && weight.scalar_type() != g.scalar_type()) return weighted(g, weight);
-    Tensor result = is_own(weight) ? std::move(own_) : fresh(g);
-    return selects ? at::where_out(result, weight, g, g.new_zeros({}))
-                   : at::mul_out(result, weight, g);
+  Tensor product(const Tensor& g, const Tensor& factor) const {
+    if (!overwrites_ || !factor.defined() || g.is_complex()) return masked_product(g, factor);
+    const bool selects = factor.scalar_type() == at::kBool;
+    if (!selects && factor.scalar_type() != g.scalar_type()) return masked_product(g, factor);
+    Tensor result = is_own(factor) ? std::move(own_) : fresh(g);
+    return selects ? at::where_out(result, factor, g, g.new_zeros({}))
+                   : at::mul_out(result, factor, g);
   }
 
   const Linearisation& call_;

@@ -109,8 +109,8 @@ class RunningExtreme : Travel {
     Tensor first = at::cat({edge, changes}, dim_);
     Tensor last = at::cat({changes, edge}, dim_);
     if (reverse_) std::swap(first, last);
-    g = weighted(call_op("cumsum", "", {g, dim_}, {{"reset", last}, {"reverse", !reverse_}})[0],
-                 first);
+    g = masked_product(
+        call_op("cumsum", "", {g, dim_}, {{"reset", last}, {"reverse", !reverse_}})[0], first);
     return first;
   }
 

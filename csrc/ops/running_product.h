@@ -126,7 +126,7 @@ class RunningProduct : protected LinearTravel {
     const Tensor unit = exponent.unsqueeze(dim_);
     const Split h =
         unbounded_recurrence(gain, {bias.fraction, plus(bias.exponent, -unit)}, keywords).results;
-    return {{h.fraction, weighted(h.exponent + unit, h.fraction != 0)}, {}};
+    return {{h.fraction, masked_product(h.exponent + unit, h.fraction != 0)}, {}};
   }
 
   // The h that each gain multiplies. A product starts afresh from 1.
@@ -135,7 +135,7 @@ class RunningProduct : protected LinearTravel {
     if (!multiplies_)
       return from_fraction(ends_.initial, gain_, {elements().to(dtype_), bias_exponents_}, given)
           .results;
-    const Tensor bias = reset_.defined() ? weighted(gain_, reset_) : at::zeros_like(gain_);
+    const Tensor bias = reset_.defined() ? masked_product(gain_, reset_) : at::zeros_like(gain_);
     Split h = from_fraction(ends_.initial, gain_, {bias, {}}, given).results;
     if (reset_.defined()) h.fraction = at::where(reset_, 1, h.fraction);
     return h;
@@ -167,8 +167,8 @@ class RunningProduct : protected LinearTravel {
     const Tensor shown = following(full(shows, g));
     if (of_state.defined())
       (reverse_ ? shown.slice(dim_, 0, 1) : shown.slice(dim_, -1)).fill_(true);
-    Variables result =
-        inclusive(following(heads.defined() ? weighted(g, shows) : g), of_state, shown, wanted);
+    Variables result = inclusive(following(heads.defined() ? masked_product(g, shows) : g),
+                                 of_state, shown, wanted);
     if (wanted.initial) result.initial = result.initial + unless_reset(opening(g).sum(dim_), g);
     return result;
   }
@@ -236,7 +236,7 @@ class RunningProduct : protected LinearTravel {
       const Tensor of_first = opening(result.input).to(at::promoteTypes(dtype_, at::kDouble));
       const Tensor first = (of_first.movedim(dim_, 0) * initial_.conj()).movedim(0, dim_);
       const Tensor unreset = reset_.defined() ? opening(full(reset_, g)).logical_not() : Tensor();
-      opening(result.gain).copy_(weighted(first, unreset));
+      opening(result.gain).copy_(masked_product(first, unreset));
     }
     if (const Tensor heads = multiplies_ ? this->heads(g) : Tensor(); heads.defined())
       at::where_out(result.gain, heads, result.input, result.gain);

@@ -33,7 +33,7 @@ class RunningSum : LinearTravel {
       const Tensor counts = gap != -kInfinity;
       gap = gap.clamp(-kFarthest, kFarthest);
       if (rest.defined()) gap = gap.masked_fill(initial == kInfinity, kInfiniteGap) + rest;
-      initial_weight_ = {weighted((gap * 0.5).exp(), counts), counts};
+      initial_weight_ = {masked_product((gap * 0.5).exp(), counts), counts};
     }
     const Tensor references = reference(x);
     const auto largest = [&](bool exclusive) {
@@ -47,7 +47,7 @@ class RunningSum : LinearTravel {
     weight_ = {(x - after).clamp_max(kInfiniteGap).mul_(0.5).exp_(), x != -kInfinity};
     const Tensor& initial_root = initial_weight_.root;
     totals_ = carry(gain_, weight_.root.square(),
-                    keywords(weighted(initial_root, initial_root), reset_, call.options));
+                    keywords(masked_product(initial_root, initial_root), reset_, call.options));
     totals_[0] = unflat(totals_[0]);
     for (Tensor& total : totals_) total = total.masked_fill(total == 0, 1);
   }

@@ -37,7 +37,7 @@ inline Split through_shards(const Split& gains, const Split& biases, const Split
                     after(first.exponent, biases.exponent) - units};
   const Split h =
       unbounded_recurrence(after(first.fraction, gains.fraction), terms, {{"dim", 0}}).results;
-  return {h.fraction, weighted(h.exponent + units, h.fraction != 0)};
+  return {h.fraction, masked_product(h.exponent + units, h.fraction != 0)};
 }
 
 // The gradients of this shard's state and of the call's initial value.
@@ -138,8 +138,8 @@ class ShardProduct final : RunningProduct {
   Variables gradients_from(const Tensor& initial, const Tensor& g, Wanted wanted) const {
     const Split product = product_of_gains(g);
     const Tensor cut = has_reset(call_, point_, product.fraction);
-    const Split bias =
-        multiplies_ ? Split{weighted(product.fraction, cut), product.exponent} : end_from_zero(g);
+    const Split bias = multiplies_ ? Split{masked_product(product.fraction, cut), product.exponent}
+                                   : end_from_zero(g);
     const Split part = of_carry(g);
     const std::vector<Tensor> all =
         call_.shards.exchange({product.fraction.masked_fill(cut, 0), product.exponent,
@@ -264,7 +264,7 @@ class ShardProduct final : RunningProduct {
     const Tensor any = call_op("any", "", {terms, at::IntArrayRef(dim_)}, {})[0];
     if (terms.numel() == 0) return split(widest(any.to(dtype_)));
     if (!has_values(terms)) return careful().map(widest);
-    const Tensor end = weighted(quick(), any);
+    const Tensor end = masked_product(quick(), any);
     const Tensor size = end.abs();
     const double least = std::ldexp(1.0, exponent_range(size).first + kMargin);
     const Tensor doubtful = any & ~((size > least) & (size < kInfinity));

@@ -55,7 +55,7 @@ class ShardSlopes final : public AnySlopes {
       case Fold::kNormP: {
         const Sizes sizes = relative_sizes();
         const Tensor totals = summaries_[1] * powers(sizes.of_shards, sizes.extreme).terms;
-        return slope_of_powers(powers(weighted(sizes.elements, kept_), sizes.extreme).half,
+        return slope_of_powers(powers(masked_product(sizes.elements, kept_), sizes.extreme).half,
                                over_shards("nansum", totals));
       }
       default: return AnySlopes::slope();

@@ -34,7 +34,7 @@ class SlopeChanges final : AnySlopes {
     switch (call_.fold) {
       case Fold::kProd: return of_product(as_terms(step, along.initial));
       case Fold::kLogsumexp: return of_log_sum(as_terms(step, along.initial));
-      case Fold::kMoments: return {of_moments(shifted(weighted(step, kept_))), {}};
+      case Fold::kMoments: return {of_moments(shifted(masked_product(step, kept_))), {}};
       default: return {of_norm(as_terms(step, {}).elements), {}};
     }
   }

@@ -24,25 +24,25 @@ class SmallSlopes final : public Reduction {
   Tensor input_gradient(const Tensor& g) const override {
     const bool chooses = call_.fold == Fold::kArgmax || call_.fold == Fold::kArgmin;
     if (chooses && call_.dims.size() == 1 && !selects() && !initial_.defined()) {
-      // This is what weighting by a chosen position comes to, without a pass to find it.
+      // This is what a mask of the chosen position comes to, without a pass to find it.
       return overwrites_ ? fresh(g).zero_().scatter_(call_.dims[0], y(1), g)
                          : g.new_zeros_symint(call_.sizes).scatter(call_.dims[0], y(1), g);
     }
-    Tensor share = weighted(g, scale(g));
+    Tensor share = masked_product(g, scale(g));
     // A broadcast gradient is best rounded before it is expanded.
     if (call_.is_linear() && share.is_floating_point()) share = share.to(call_.dtype);
-    const Tensor weight = conjugate(this->weight());
-    return stopped(product(spread(share), weight), weight);
+    const Tensor factor = conjugate(this->factor());
+    return stopped(product(spread(share), factor), factor);
   }
 
   Tensor change(const Tensor& step, const Tensor& of_initial) const override {
-    const Tensor weight = this->weight();
+    const Tensor factor = this->factor();
     const auto add_up = [&](at::TensorList steps) {
       Tensor total;
       if (steps[0].defined()) {
-        Tensor terms = stopped(weighted(steps[0], weight), weight);
+        Tensor terms = stopped(masked_product(steps[0], factor), factor);
         if (call_.op.typing == Typing::kNormed) terms = at::real(terms);
-        total = weighted(reduce("sum", terms), scale(terms));
+        total = masked_product(reduce("sum", terms), scale(terms));
       }
       return Tensors{steps[1].defined() ? plus(total, times_initial_slope(as_initial(steps[1])))
                                         : total};
@@ -57,14 +57,14 @@ class SmallSlopes final : public Reduction {
       case Fold::kTotal:
       case Fold::kNansum: return change;
       case Fold::kArgmax:
-      case Fold::kArgmin: return weighted(change, y(1) < 0);
-      default: return weighted(change / ties_.count, ties_.initial);
+      case Fold::kArgmin: return masked_product(change, y(1) < 0);
+      default: return masked_product(change / ties_.count, ties_.initial);
     }
   }
 
  private:
-  static Tensor stopped(const Tensor& x, const Tensor& weight) {
-    return weight.defined() && weight.scalar_type() != at::kBool ? stopped_by_zeros(x, weight) : x;
+  static Tensor stopped(const Tensor& x, const Tensor& factor) {
+    return factor.defined() && factor.scalar_type() != at::kBool ? stopped_by_zeros(x, factor) : x;
   }
 
   // The part of the slope that a result's elements share, which is cheaper to apply apart.
@@ -73,8 +73,8 @@ class SmallSlopes final : public Reduction {
     return call_.op.divisor == Divisor::kNone ? Tensor() : 1 / count(like).clamp_min(1);
   }
 
-  // The rest of it.
-  Tensor weight() const {
+  // The part of the slope that is particular to each element.
+  Tensor factor() const {
     switch (call_.fold) {
       case Fold::kTotal:
       case Fold::kMoments: return {};
@@ -84,7 +84,7 @@ class SmallSlopes final : public Reduction {
       case Fold::kNorm0: return at::zeros_like(x_);
       case Fold::kNorm1: return directions();
       case Fold::kNormMax:
-      case Fold::kNormMin: return weighted(directions(), ties_.elements);
+      case Fold::kNormMin: return masked_product(directions(), ties_.elements);
       default: return ties_.count.defined() ? ties_.elements : no_derivative(call_);
     }
   }
@@ -100,8 +100,9 @@ class SmallSlopes final : public Reduction {
     ties_.elements = equal(values.elements, spread(extreme));
     if (initial_.defined()) ties_.initial = equal(initial_, extreme);
     const Tensor count =
-        is_merged() ? over_shards("sum", weighted(summaries_[1], equal(values.of_shards, extreme)))
-                    : reduce("sum", ties_.elements);
+        is_merged()
+            ? over_shards("sum", masked_product(summaries_[1], equal(values.of_shards, extreme)))
+            : reduce("sum", ties_.elements);
     ties_.count = plus(count, ties_.initial).clamp_min(1).to(extreme.scalar_type());
     ties_.summary = summary_by(values, count);
   }

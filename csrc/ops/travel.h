@@ -123,7 +123,7 @@ class Travel : protected Route {
   bool has_state_;
 };
 
-// What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. The gradient
+// What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + slope[t] dx[t]. The gradient
 // of what comes before an element is then the same recurrence from the other end, its adjoint.
 class LinearTravel : protected Travel {
  protected:
