@@ -190,15 +190,15 @@ class Reduction {
 
   Tensor difference(const Tensor& x, const Tensor& y) const {
     if (!overwrites_ || x.scalar_type() != y.scalar_type()) return x - y;
-    if (!is_own(x)) own_ = fresh(x);
-    return at::sub_out(own_, x, y);
+    if (!is_buffer(x)) buffer_ = fresh(x);
+    return at::sub_out(buffer_, x, y);
   }
 
   Tensor product(const Tensor& g, const Tensor& factor) const {
     if (!overwrites_ || !factor.defined() || g.is_complex()) return masked_product(g, factor);
     const bool selects = factor.scalar_type() == at::kBool;
     if (!selects && factor.scalar_type() != g.scalar_type()) return masked_product(g, factor);
-    Tensor result = is_own(factor) ? std::move(own_) : fresh(g);
+    Tensor result = is_buffer(factor) ? std::move(buffer_) : fresh(g);
     return selects ? at::where_out(result, factor, g, g.new_zeros({}))
                    : at::mul_out(result, factor, g);
   }
@@ -237,9 +237,9 @@ class Reduction {
         .masked_fill(size < least, 0x1p64);
   }
 
-  bool is_own(const Tensor& x) const { return x.defined() && x.is_same(own_); }
+  bool is_buffer(const Tensor& x) const { return x.defined() && x.is_same(buffer_); }
 
-  mutable Tensor own_;
+  mutable Tensor buffer_;  // what `difference` last wrote
 };
 
 }  // namespace lanefold::ops

@@ -143,11 +143,12 @@ class RunningProduct : protected LinearTravel {
 
   // The gradient of each h, and of what comes before the first.
   SplitScan unbounded_adjoint(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
-    const Split own = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
+    const Split direct = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
     const Tensor gain = gain_.to(dtype_).conj();
-    const auto [later, state] = from_fraction(ends_.of_state, gain, lags_ ? own : own * split(gain),
-                                              backwards(g, of_state, true, wanted));
-    return {lags_ ? later : later + own, state};
+    const auto [later, state] =
+        from_fraction(ends_.of_state, gain, lags_ ? direct : direct * split(gain),
+                      backwards(g, of_state, true, wanted));
+    return {lags_ ? later : later + direct, state};
   }
 
   Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {

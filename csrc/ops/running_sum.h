@@ -141,10 +141,10 @@ class RunningSum : LinearTravel {
   }
 
   Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
-    const bool adds_own = gain_.defined() && !lags_;
+    const bool adds_direct = gain_.defined() && !lags_;
     const Tensors scanned =
-        carry_by_roots(g, adds_own, backwards(g, of_state, lags_ || adds_own, wanted));
-    return {adds_own ? scanned[0] + g : scanned[0],
+        carry_by_roots(g, adds_direct, backwards(g, of_state, lags_ || adds_direct, wanted));
+    return {adds_direct ? scanned[0] + g : scanned[0],
             {},
             wanted.initial ? unless_reset(scanned[1], g) : Tensor()};
   }

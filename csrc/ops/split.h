@@ -48,8 +48,8 @@ inline Tensor rounded(const Split& x) {
 
 // x 2^exponent, with a fraction near 1. An undefined exponent is 0.
 inline Split split(const Tensor& x, const Tensor& exponent = {}) {
-  const Tensor own = exponent_of(x);
-  return {rounded({x, -own}), plus(own, exponent)};
+  const Tensor shift = exponent_of(x);
+  return {rounded({x, -shift}), plus(shift, exponent)};
 }
 
 // In these two, an operand whose fraction is undefined is 0. A zero stops an infinity or a NaN in

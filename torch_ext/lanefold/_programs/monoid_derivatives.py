@@ -178,10 +178,10 @@ class MonoidDerivatives:
 
     def _through_element(self, matrix: Matrix, row: int, vector: Sequence[Change]) -> Change:
         """An element with nothing before it becomes the state as it is."""
-        found, own = self._row_times(matrix, row, vector), vector[row]
-        if (mask := self._has_before) is None or found is own:
+        found, direct = self._row_times(matrix, row, vector), vector[row]
+        if (mask := self._has_before) is None or found is direct:
             return found
-        return torch.where(mask, 0 if found is None else found, 0 if own is None else own)
+        return torch.where(mask, 0 if found is None else found, 0 if direct is None else direct)
 
     def _recur(
         self,
