@@ -95,7 +95,7 @@ void differentiating_kernel(const Invocation& invoked) {
     return value.isTensor() && (torch::autograd::compute_requires_grad(value.toTensor()) ||
                                 has_tangent(value.toTensor()));
   };
-  if (std::ranges::none_of(invoked.arguments(), is_active)) return run_below(handle, keys, stack);
+  if (std::ranges::none_of(invoked.arguments(), is_active)) return redispatch(handle, keys, stack);
 
   const Request request = signature.read(stack);
   const Linearisation call(op, request);
@@ -106,7 +106,7 @@ void differentiating_kernel(const Invocation& invoked) {
               or_undefined(request.offsets),
               or_undefined(request.weight),
               {}};
-  run_below(handle, keys, stack);
+  redispatch(handle, keys, stack);
   variable_list results;
   for (const c10::IValue& result : torch::jit::last(stack, handle.schema().returns().size())) {
     results.push_back(result.toTensor());

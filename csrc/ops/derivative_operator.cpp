@@ -288,7 +288,7 @@ void set_tangents(Arguments given, const Slots& results) {
 
 void autograd_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
   const Arguments given = read(*stack);
-  run_below(handle, keys, *stack);
+  redispatch(handle, keys, *stack);
   const Slots results = slots_at(torch::jit::last(*stack, kSlots).data());
   variable_list inputs(given.site.values.begin(), given.site.values.begin() + kVariables);
   inputs.insert(inputs.end(), given.changes.begin(), given.changes.end());

@@ -25,7 +25,7 @@ bool needs_temporary(const Call& call, const Tensor& out) {
         std::ranges::any_of(application->initials, aliases))
       return true;
   }
-  // The CPU writes a flattened scan's results as one run.
+  // The CPU writes a flattened scan's results contiguously.
   if (call.is_scan() && request.dims.empty() && !out.is_contiguous()) return true;
   if (!out.is_alias_of(input)) return false;
   return !call.is_scan() || out.const_data_ptr() != input.const_data_ptr() ||
@@ -45,9 +45,9 @@ at::Scalar identity(const Call& call, size_t k) {
 }
 
 // Fills result k, or a part of it, with what comes before any element.
-void fill_opening(const Call& call, const Tensor& result, size_t k) {
+void fill_initial(const Call& call, const Tensor& result, size_t k) {
   const bool is_state = k >= call.dtypes.size();
-  if (is_state) k -= call.dtypes.size();  // it opens as its result does
+  if (is_state) k -= call.dtypes.size();  // a state begins as its result does
   if (!is_state && k + 1 == call.dtypes.size() && call.op.returns_positions()) {
     result.fill_(-1);
   } else if (const Tensor* initial = call.request.initial_of(k)) {
@@ -72,10 +72,10 @@ void fill(const Call& call, const Tensors& results) {
   if (!empty) fold(call, rest);
   for (size_t k = 0; k < results.size(); ++k) {
     if (request.options.include_initial && k < call.dtypes.size()) {
-      fill_opening(call, results[k].select(call.axis, request.options.reverse ? call.length : 0),
+      fill_initial(call, results[k].select(call.axis, request.options.reverse ? call.length : 0),
                    k);
     } else if (empty && results[k].numel() > 0) {
-      fill_opening(call, results[k], k);
+      fill_initial(call, results[k], k);
     }
   }
 }

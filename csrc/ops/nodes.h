@@ -21,8 +21,8 @@ inline Tensor take_tangent(Tensor& x) {
 }
 
 // Runs the call that is on the stack with the kernels that come after autograd's.
-inline void run_below(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
-                      torch::jit::Stack& stack) {
+inline void redispatch(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                       torch::jit::Stack& stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
 }

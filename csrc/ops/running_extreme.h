@@ -87,7 +87,7 @@ class RunningExtreme : Travel {
     // short lines, each source gets one term, and zeros.
     constexpr int64_t kShortLine = 256;
     if (!runs_on_host(g.device()) || length_.maybe_as_int().value_or(kShortLine) >= kShortLine) {
-      const Tensor first = total_runs(g, sources);
+      const Tensor first = total_repeats(g, sources);
       if (all_elements) return g;
       sources = at::where(first, sources, places());
     }
@@ -102,8 +102,9 @@ class RunningExtreme : Travel {
                : total;
   }
 
-  // Moves the sum of g over each run of one source to the run's first place, which it returns.
-  Tensor total_runs(Tensor& g, const Tensor& sources) const {
+  // Moves the sum of g over a source's adjacent repeats to the first of them, and returns a mask of
+  // those places.
+  Tensor total_repeats(Tensor& g, const Tensor& sources) const {
     const Tensor changes = sources.slice(dim_, 1) != sources.slice(dim_, 0, -1);
     const Tensor edge = at::ones_like(sources.slice(dim_, 0, 1), changes.options());
     Tensor first = at::cat({edge, changes}, dim_);

@@ -170,7 +170,7 @@ class RunningProduct : protected LinearTravel {
       (reverse_ ? shown.slice(dim_, 0, 1) : shown.slice(dim_, -1)).fill_(true);
     Variables result = inclusive(following(heads.defined() ? masked_product(g, shows) : g),
                                  of_state, shown, wanted);
-    if (wanted.initial) result.initial = result.initial + unless_reset(opening(g).sum(dim_), g);
+    if (wanted.initial) result.initial = result.initial + unless_reset(first_slice(g).sum(dim_), g);
     return result;
   }
 
@@ -232,12 +232,13 @@ class RunningProduct : protected LinearTravel {
     if (!wanted.gain) return result;
     // The first gain multiplied the initial value, which may be a state with a wider range.
     if (multiplies_ && !point_.values.initial.defined()) {
-      opening(result.gain).copy_(opening(result.input));
+      first_slice(result.gain).copy_(first_slice(result.input));
     } else if (initial_.defined()) {
-      const Tensor of_first = opening(result.input).to(at::promoteTypes(dtype_, at::kDouble));
+      const Tensor of_first = first_slice(result.input).to(at::promoteTypes(dtype_, at::kDouble));
       const Tensor first = (of_first.movedim(dim_, 0) * initial_.conj()).movedim(0, dim_);
-      const Tensor unreset = reset_.defined() ? opening(full(reset_, g)).logical_not() : Tensor();
-      opening(result.gain).copy_(masked_product(first, unreset));
+      const Tensor unreset =
+          reset_.defined() ? first_slice(full(reset_, g)).logical_not() : Tensor();
+      first_slice(result.gain).copy_(masked_product(first, unreset));
     }
     if (const Tensor heads = multiplies_ ? this->heads(g) : Tensor(); heads.defined())
       at::where_out(result.gain, heads, result.input, result.gain);

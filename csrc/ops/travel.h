@@ -25,7 +25,7 @@ class Route {
   // A reset at the first position discards the initial value.
   Tensor unless_reset(const Tensor& of_initial, const Tensor& like) const {
     if (!reset_.defined()) return of_initial;
-    return at::where(opening(full(reset_, like)).any(dim_), 0, of_initial);
+    return at::where(first_slice(full(reset_, like)).any(dim_), 0, of_initial);
   }
 
  protected:
@@ -38,13 +38,13 @@ class Route {
   }
 
   // The first position in the direction of travel, as a slice, which is empty if the dim is.
-  Tensor opening(const Tensor& x) const {
+  Tensor first_slice(const Tensor& x) const {
     return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
   }
 
   // What x has at the next position. The last position gets 0.
   Tensor following(const Tensor& x) const {
-    const Tensor none = at::zeros_like(opening(x));
+    const Tensor none = at::zeros_like(first_slice(x));
     return reverse_ ? at::cat({none, x.slice(dim_, 0, -1)}, dim_)
                     : at::cat({x.slice(dim_, 1), none}, dim_);
   }

@@ -49,8 +49,8 @@ def cumsum(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running sums along `dim`. Over non-negative values they never step down."""
-    run = with_state if return_state else call
-    return run(OPERATORS["cumsum"], out, (input, dim), {"dtype": dtype, **options})
+    scan = with_state if return_state else call
+    return scan(OPERATORS["cumsum"], out, (input, dim), {"dtype": dtype, **options})
 
 
 @overload
@@ -84,8 +84,8 @@ def cumprod(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running products along `dim`."""
-    run = with_state if return_state else call
-    return run(OPERATORS["cumprod"], out, (input, dim), {"dtype": dtype, **options})
+    scan = with_state if return_state else call
+    return scan(OPERATORS["cumprod"], out, (input, dim), {"dtype": dtype, **options})
 
 
 @overload
@@ -116,8 +116,8 @@ def logcumsumexp(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running log(sum(exp(input))) along `dim`, which does not overflow."""
-    run = with_state if return_state else call
-    return run(OPERATORS["logcumsumexp"], out, (input, dim), options)
+    scan = with_state if return_state else call
+    return scan(OPERATORS["logcumsumexp"], out, (input, dim), options)
 
 
 @overload
@@ -151,8 +151,8 @@ def linear_recurrence(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """h[t] = a[t] * h[t - 1] + b[t] along `dim`, from `initial` or zero. `a` broadcasts to `b`."""
-    run = with_state if return_state else call
-    return run(OPERATORS["linear_recurrence"], out, (as_tensor(a), b, dim), options)
+    scan = with_state if return_state else call
+    return scan(OPERATORS["linear_recurrence"], out, (as_tensor(a), b, dim), options)
 
 
 @overload
@@ -206,10 +206,10 @@ def cummax(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running maxima along `dim`, each with the last position that holds it. NaN wins."""
-    run = with_state if return_state else call
+    scan = with_state if return_state else call
     if indices:
-        return run(OPERATORS["cummax"], out, (input, dim), options)
-    return run(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
+        return scan(OPERATORS["cummax"], out, (input, dim), options)
+    return scan(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
 
 
 @overload
@@ -263,7 +263,7 @@ def cummin(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running minima along `dim`, each with the last position that holds it. NaN wins."""
-    run = with_state if return_state else call
+    scan = with_state if return_state else call
     if indices:
-        return run(OPERATORS["cummin"], out, (input, dim), options)
-    return run(OPERATORS["cummin.values"], out, (input, dim), {"indices": False, **options})
+        return scan(OPERATORS["cummin"], out, (input, dim), options)
+    return scan(OPERATORS["cummin.values"], out, (input, dim), {"indices": False, **options})

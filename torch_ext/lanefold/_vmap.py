@@ -108,8 +108,8 @@ def _rule(op: Any, at_once: Any, info: Any, in_dims: Any, *args: Any, **kwargs: 
             kwargs[argument.name] = value.movedim(dim, 0)
             batched.add(argument.name)
     # A kernel takes one set of offsets for all its lines.
-    run = _one_by_one if "offsets" in batched else at_once
-    results = run(op, info.batch_size, kwargs, batched)
+    rule = _one_by_one if "offsets" in batched else at_once
+    results = rule(op, info.batch_size, kwargs, batched)
     return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
 
 

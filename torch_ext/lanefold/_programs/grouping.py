@@ -1,8 +1,8 @@
 """Finds values on which the grouping of a function changes its result, and not by rounding.
 
-Floats of every dtype are computed in float64, several times over. Each run but the first shakes
+Floats of every dtype are computed in float64, several times over. Each pass but the first shakes
 the result of every operation that may round. A gap between two groupings that comes from rounding,
-or from a comparison that rounding decides, then differs from run to run. A true gap stays.
+or from a comparison that rounding decides, then differs from pass to pass. A true gap stays.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _MAY_WRAP = ("add", "sub", "mul", "neg", "abs", "pow", "addcmul", "to", "bitwise
 
 @dataclass(frozen=True)
 class Values:
-    """One field of many samples. A tensor with two dims has a row for each run."""
+    """One field of many samples. A tensor with two dims has a row for each pass."""
 
     value: Tensor
     spoilt: Tensor  # where an overflow or a NaN had a part in it
