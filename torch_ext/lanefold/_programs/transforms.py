@@ -23,9 +23,9 @@ def _has_tangent(x: Tensor) -> bool:
     innermost = functorch.peek_interpreter_stack()
     if innermost is None:
         return False
-    is_outer_layer = functorch.maybe_get_level(x) == innermost.level()
+    wrapped_by_it = functorch.maybe_get_level(x) == innermost.level()
     with temporarily_pop_interpreter_stack():
-        return _has_tangent(functorch.get_unwrapped(x) if is_outer_layer else x)
+        return _has_tangent(functorch.get_unwrapped(x) if wrapped_by_it else x)
 
 
 def is_constant(x: Tensor) -> bool:
