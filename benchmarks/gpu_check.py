@@ -31,6 +31,8 @@ MOST_TELLING = [
     "tests/own/test_own_monoids.py",
     "tests/own/test_map_reduce.py",
     "tests/own/test_own_gradients.py",
+    "tests/own/test_own_transforms.py",
+    "tests/own/test_own_export.py",
 ]
 # compute-sanitizer's exit status comes only at the end, but it prints each finding at once.
 FINDING = r"========= (Invalid|Error|Barrier error|Program hit).*"
