@@ -4,8 +4,8 @@ With ``dim=None`` a scan runs over the flattened tensor and keeps its shape. ``r
 adds a last result, the unrounded final carry, which continues the scan as another call's `initial`.
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, overload
 
 import torch
 from torch import Tensor
@@ -155,47 +155,60 @@ def linear_recurrence(
     return scan(OPERATORS["linear_recurrence"], out, (as_tensor(a), b, dim), options)
 
 
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[False] = False,
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> ValuesIndices: ...
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[True],
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor, Tensor]: ...
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[False] = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Tensor: ...
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[True],
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor]: ...
-@torch_arguments
+class RunningExtreme(Protocol):
+    """The overloads of `cummax` and `cummin`."""
+
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[True] = True,
+        return_state: Literal[False] = False,
+        out: Sequence[Tensor] | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> ValuesIndices: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[True] = True,
+        return_state: Literal[True],
+        out: Sequence[Tensor] | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[False],
+        return_state: Literal[False] = False,
+        out: Tensor | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[False],
+        return_state: Literal[True],
+        out: Tensor | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+# The same decorator, typed to give a function those overloads.
+_running_extreme: Callable[[Any], RunningExtreme] = torch_arguments
+
+
+@_running_extreme
 def cummax(
     input: Tensor,
     dim: Dim | None = None,
@@ -212,47 +225,7 @@ def cummax(
     return scan(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
 
 
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[False] = False,
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> ValuesIndices: ...
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[True],
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor, Tensor]: ...
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[False] = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Tensor: ...
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[True],
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor]: ...
-@torch_arguments
+@_running_extreme
 def cummin(
     input: Tensor,
     dim: Dim | None = None,
