@@ -1,16 +1,6 @@
 // The derivatives of the reductions whose slopes can leave the range.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/addcmul.h>
-#include <ATen/ops/div.h>
-#include <ATen/ops/full_like.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/doubts.h"
 #include "ops/reduction.h"
 
@@ -38,7 +28,8 @@ struct Slope {
     const int greatest = exponent_range(factor.exponent).second;
     const Tensor excess = (factor.exponent - greatest).clamp(0, greatest);
     const auto [one, other] = halves({factor.fraction, factor.exponent - excess});
-    return stopped_by_zeros(first * excess.exp2() * one * weighted(other, second), {change, first});
+    return stopped_by_zeros(first * excess.exp2() * one * masked_product(other, second),
+                            {change, first});
   }
 
   Split whole() const {
@@ -84,10 +75,7 @@ class AnySlopes : public Reduction {
   }
 
   Tensor times_initial_slope(const Tensor& change) const override {
-    if (call_.fold == Fold::kLogsumexp) {
-      const Shares shares = this->shares();
-      return Slope{shares.scale, shares.initial, shares.initial}.times(change);
-    }
+    if (call_.fold == Fold::kLogsumexp) return shares().of_initial().times(change);
     return stopped_by_zeros(reduce("prod", x_, {{"initial", change}}),
                             {change, reduce("prod", x_)});
   }
@@ -99,7 +87,7 @@ class AnySlopes : public Reduction {
   };
 
   Terms as_terms(const Tensor& step, const Tensor& of_initial) const {
-    return {split(step.defined() ? weighted(step, kept_) : at::zeros_like(x_)),
+    return {split(step.defined() ? masked_product(step, kept_) : at::zeros_like(x_)),
             split_initial(of_initial)};
   }
 
@@ -156,22 +144,20 @@ class AnySlopes : public Reduction {
       }
       default: {
         const Sizes sizes = relative_sizes();
-        const Powers powers = this->powers(weighted(sizes.elements, kept_), spread(sizes.extreme));
+        const Powers powers =
+            this->powers(masked_product(sizes.elements, kept_), spread(sizes.extreme));
         return slope_of_powers(powers.half, reduce("nansum", powers.terms));
       }
     }
   }
 
   Split initial_slope() const {
-    if (call_.fold == Fold::kProd) {
-      // Each element times the others is the whole product.
-      const auto [before, after] = sides();
-      const auto [fraction, exponent] = total(before * split(x_) * after);
-      const Tensor count = this->count(x_);
-      return {at::where(count == 0, 1, fraction / or_one(count)), exponent};
-    }
-    const Shares shares = this->shares();
-    return Slope{shares.scale, shares.initial, shares.initial}.whole();
+    if (call_.fold == Fold::kLogsumexp) return shares().of_initial().whole();
+    // Each element times the others is the whole product.
+    const auto [before, after] = sides();
+    const auto [fraction, exponent] = total(before * split(x_) * after);
+    const Tensor count = this->count(x_);
+    return {at::where(count == 0, 1, fraction / or_one(count)), exponent};
   }
 
   // The result, worked out again if it was rounded to 16 bits.
@@ -273,7 +259,7 @@ class AnySlopes : public Reduction {
   Tensor centred_again(const Tensor& roughly, const Tensor& mean) const {
     const Tensor rest =
         at::where(freedom() > 0, mean, selects() ? 0 : std::numeric_limits<double>::quiet_NaN());
-    return weighted(difference(roughly, spread(rest)), kept_);
+    return masked_product(difference(roughly, spread(rest)), kept_);
   }
 
   Slope slope_of_variance(const Split& centred) const {
@@ -317,14 +303,16 @@ class AnySlopes : public Reduction {
     Split scale;
     Tensor elements;
     Tensor initial;
+
+    Slope of_initial() const { return {scale, initial, initial}; }
   };
 
   virtual Shares shares() const {
     const Tensor largest = reduce("amax", x_.detach(),
                                   {{"initial", initial_.defined() ? initial_.detach() : Tensor()}});
     Shares shares = roots_against(largest);
-    shares.scale =
-        split(1 / total_weight(shares.elements.square(), weighted(shares.initial, shares.initial)));
+    shares.scale = split(
+        1 / total_weight(shares.elements.square(), masked_product(shares.initial, shares.initial)));
     return shares;
   }
 
@@ -334,7 +322,7 @@ class AnySlopes : public Reduction {
     const auto root = [](const Tensor& gap) { return (gap * 0.5).exp_(); };
     // The value that stands in for those left out may be far above the rest.
     return {{},
-            root(weighted(x_ - spread(reference), kept_)),
+            root(masked_product(x_ - spread(reference), kept_)),
             initial_.defined() ? root(initial_ - reference) : Tensor()};
   }
 
@@ -366,11 +354,11 @@ class AnySlopes : public Reduction {
     const Tensor near = root.detach().log2().abs() < (size.scalar_type() == at::kDouble ? 500 : 60);
     const Tensor base = at::where(near, over / at::where(near, under, over), root);
     const Tensor half =
-        weighted(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
-                 counts.logical_and(root != 0));
+        masked_product(base.pow(at::where(near, 0.5, at::ones({}, base.options())) * power),
+                       counts.logical_and(root != 0));
     // With an order near 0, an element counts even if its slope is out of range. No such power is.
     return {half, std::abs(call_.order) < 0.5
-                      ? weighted(over.pow(call_.order) / under.pow(call_.order), counts)
+                      ? masked_product(over.pow(call_.order) / under.pow(call_.order), counts)
                       : (half * root).square()};
   }
 

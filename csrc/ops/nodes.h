@@ -1,7 +1,6 @@
 // What the autograd kernels share.
 #pragma once
 
-#include <ATen/ops/real.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -10,7 +9,6 @@
 
 namespace lanefold::ops {
 
-using at::Tensor;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
@@ -20,6 +18,13 @@ inline bool has_tangent(const Tensor& x) { return x.defined() && x._fw_grad(0).d
 // Leaves x with no tangent, and returns the one that it had, if any.
 inline Tensor take_tangent(Tensor& x) {
   return has_tangent(x) ? std::exchange(x, x._fw_primal(0))._fw_grad(0) : Tensor();
+}
+
+// Runs the call that is on the stack with the kernels that come after autograd's.
+inline void redispatch(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                       torch::jit::Stack& stack) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  handle.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
 }
 
 // What a derivative must be brought to.

@@ -1,29 +1,11 @@
 // What the derivatives of all reductions share: the dims, the selection and the ends of a call.
 #pragma once
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/complex.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/imag.h>
-#include <ATen/ops/mul.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/sub.h>
-#include <ATen/ops/view_as_real.h>
-#include <ATen/ops/where.h>
-
 #include "cpu/host.h"
 #include "ops/doubts.h"
 #include "ops/split.h"
 
 namespace lanefold::ops {
-
-using at::Tensor;
-using plan::Fold;
 
 // The derivatives of result k, from the slopes that a subclass applies. What belongs to a result is
 // held with all the input's dims, as `keepdim` would leave it.
@@ -93,7 +75,7 @@ class Reduction {
   }
 
   Tensor as_gradient(const Tensor& x) const {
-    const Tensor gradient = weighted(x, kept_).expand_symint(call_.sizes);
+    const Tensor gradient = masked_product(x, kept_).expand_symint(call_.sizes);
     return call_.scalar ? gradient.squeeze(0) : gradient;
   }
 
@@ -191,9 +173,9 @@ class Reduction {
     return sizes;
   }
 
-  // The summary of a shard that counts as much as `weight` elements of its extreme size do.
-  static Tensors summary_by(const Sizes& sizes, const Tensor& weight) {
-    Tensors summary{sizes.extreme, weight};
+  // The summary of a shard that counts as much as `count` elements of its extreme size do.
+  static Tensors summary_by(const Sizes& sizes, const Tensor& count) {
+    Tensors summary{sizes.extreme, count};
     if (sizes.scale.defined()) summary.push_back(sizes.scale);
     return summary;
   }
@@ -208,17 +190,17 @@ class Reduction {
 
   Tensor difference(const Tensor& x, const Tensor& y) const {
     if (!overwrites_ || x.scalar_type() != y.scalar_type()) return x - y;
-    if (!is_own(x)) own_ = fresh(x);
-    return at::sub_out(own_, x, y);
+    if (!is_buffer(x)) buffer_ = fresh(x);
+    return at::sub_out(buffer_, x, y);
   }
 
-  Tensor product(const Tensor& g, const Tensor& weight) const {
-    if (!overwrites_ || !weight.defined() || g.is_complex()) return weighted(g, weight);
-    const bool selects = weight.scalar_type() == at::kBool;
-    if (!selects && weight.scalar_type() != g.scalar_type()) return weighted(g, weight);
-    Tensor result = is_own(weight) ? std::move(own_) : fresh(g);
-    return selects ? at::where_out(result, weight, g, g.new_zeros({}))
-                   : at::mul_out(result, weight, g);
+  Tensor product(const Tensor& g, const Tensor& factor) const {
+    if (!overwrites_ || !factor.defined() || g.is_complex()) return masked_product(g, factor);
+    const bool selects = factor.scalar_type() == at::kBool;
+    if (!selects && factor.scalar_type() != g.scalar_type()) return masked_product(g, factor);
+    Tensor result = is_buffer(factor) ? std::move(buffer_) : fresh(g);
+    return selects ? at::where_out(result, factor, g, g.new_zeros({}))
+                   : at::mul_out(result, factor, g);
   }
 
   const Linearisation& call_;
@@ -255,9 +237,9 @@ class Reduction {
         .masked_fill(size < least, 0x1p64);
   }
 
-  bool is_own(const Tensor& x) const { return x.defined() && x.is_same(own_); }
+  bool is_buffer(const Tensor& x) const { return x.defined() && x.is_same(buffer_); }
 
-  mutable Tensor own_;
+  mutable Tensor buffer_;  // what `difference` last wrote
 };
 
 }  // namespace lanefold::ops

@@ -1,15 +1,6 @@
 // The derivatives of cumprod and linear_recurrence.
 #pragma once
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/maximum.h>
-#include <ATen/ops/minimum.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/doubts.h"
 #include "ops/split.h"
 #include "ops/travel.h"
@@ -135,7 +126,7 @@ class RunningProduct : protected LinearTravel {
     const Tensor unit = exponent.unsqueeze(dim_);
     const Split h =
         unbounded_recurrence(gain, {bias.fraction, plus(bias.exponent, -unit)}, keywords).results;
-    return {{h.fraction, weighted(h.exponent + unit, h.fraction != 0)}, {}};
+    return {{h.fraction, masked_product(h.exponent + unit, h.fraction != 0)}, {}};
   }
 
   // The h that each gain multiplies. A product starts afresh from 1.
@@ -144,7 +135,7 @@ class RunningProduct : protected LinearTravel {
     if (!multiplies_)
       return from_fraction(ends_.initial, gain_, {elements().to(dtype_), bias_exponents_}, given)
           .results;
-    const Tensor bias = reset_.defined() ? weighted(gain_, reset_) : at::zeros_like(gain_);
+    const Tensor bias = reset_.defined() ? masked_product(gain_, reset_) : at::zeros_like(gain_);
     Split h = from_fraction(ends_.initial, gain_, {bias, {}}, given).results;
     if (reset_.defined()) h.fraction = at::where(reset_, 1, h.fraction);
     return h;
@@ -152,11 +143,12 @@ class RunningProduct : protected LinearTravel {
 
   // The gradient of each h, and of what comes before the first.
   SplitScan unbounded_adjoint(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
-    const Split own = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
+    const Split direct = split(g, shown_exponents_.defined() ? -shown_exponents_ : Tensor());
     const Tensor gain = gain_.to(dtype_).conj();
-    const auto [later, state] = from_fraction(ends_.of_state, gain, lags_ ? own : own * split(gain),
-                                              backwards(g, of_state, true, wanted));
-    return {lags_ ? later : later + own, state};
+    const auto [later, state] =
+        from_fraction(ends_.of_state, gain, lags_ ? direct : direct * split(gain),
+                      backwards(g, of_state, true, wanted));
+    return {lags_ ? later : later + direct, state};
   }
 
   Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
@@ -176,9 +168,9 @@ class RunningProduct : protected LinearTravel {
     const Tensor shown = following(full(shows, g));
     if (of_state.defined())
       (reverse_ ? shown.slice(dim_, 0, 1) : shown.slice(dim_, -1)).fill_(true);
-    Variables result =
-        inclusive(following(heads.defined() ? weighted(g, shows) : g), of_state, shown, wanted);
-    if (wanted.initial) result.initial = result.initial + unless_reset(opening(g).sum(dim_), g);
+    Variables result = inclusive(following(heads.defined() ? masked_product(g, shows) : g),
+                                 of_state, shown, wanted);
+    if (wanted.initial) result.initial = result.initial + unless_reset(first_slice(g).sum(dim_), g);
     return result;
   }
 
@@ -240,12 +232,13 @@ class RunningProduct : protected LinearTravel {
     if (!wanted.gain) return result;
     // The first gain multiplied the initial value, which may be a state with a wider range.
     if (multiplies_ && !point_.values.initial.defined()) {
-      opening(result.gain).copy_(opening(result.input));
+      first_slice(result.gain).copy_(first_slice(result.input));
     } else if (initial_.defined()) {
-      const Tensor of_first = opening(result.input).to(at::promoteTypes(dtype_, at::kDouble));
+      const Tensor of_first = first_slice(result.input).to(at::promoteTypes(dtype_, at::kDouble));
       const Tensor first = (of_first.movedim(dim_, 0) * initial_.conj()).movedim(0, dim_);
-      const Tensor unreset = reset_.defined() ? opening(full(reset_, g)).logical_not() : Tensor();
-      opening(result.gain).copy_(weighted(first, unreset));
+      const Tensor unreset =
+          reset_.defined() ? first_slice(full(reset_, g)).logical_not() : Tensor();
+      first_slice(result.gain).copy_(masked_product(first, unreset));
     }
     if (const Tensor heads = multiplies_ ? this->heads(g) : Tensor(); heads.defined())
       at::where_out(result.gain, heads, result.input, result.gain);

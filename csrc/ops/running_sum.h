@@ -1,11 +1,6 @@
 // The derivatives of cumsum and logcumsumexp.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/doubts.h"
 #include "ops/travel.h"
 
@@ -38,7 +33,7 @@ class RunningSum : LinearTravel {
       const Tensor counts = gap != -kInfinity;
       gap = gap.clamp(-kFarthest, kFarthest);
       if (rest.defined()) gap = gap.masked_fill(initial == kInfinity, kInfiniteGap) + rest;
-      initial_weight_ = {weighted((gap * 0.5).exp(), counts), counts};
+      initial_weight_ = {masked_product((gap * 0.5).exp(), counts), counts};
     }
     const Tensor references = reference(x);
     const auto largest = [&](bool exclusive) {
@@ -52,7 +47,7 @@ class RunningSum : LinearTravel {
     weight_ = {(x - after).clamp_max(kInfiniteGap).mul_(0.5).exp_(), x != -kInfinity};
     const Tensor& initial_root = initial_weight_.root;
     totals_ = carry(gain_, weight_.root.square(),
-                    keywords(weighted(initial_root, initial_root), reset_, call.options));
+                    keywords(masked_product(initial_root, initial_root), reset_, call.options));
     totals_[0] = unflat(totals_[0]);
     for (Tensor& total : totals_) total = total.masked_fill(total == 0, 1);
   }
@@ -146,10 +141,10 @@ class RunningSum : LinearTravel {
   }
 
   Variables composed(const Tensor& g, const Tensor& of_state, Wanted wanted) const {
-    const bool adds_own = gain_.defined() && !lags_;
+    const bool adds_direct = gain_.defined() && !lags_;
     const Tensors scanned =
-        carry_by_roots(g, adds_own, backwards(g, of_state, lags_ || adds_own, wanted));
-    return {adds_own ? scanned[0] + g : scanned[0],
+        carry_by_roots(g, adds_direct, backwards(g, of_state, lags_ || adds_direct, wanted));
+    return {adds_direct ? scanned[0] + g : scanned[0],
             {},
             wanted.initial ? unless_reset(scanned[1], g) : Tensor()};
   }

@@ -1,13 +1,6 @@
 // The second derivatives of the reductions whose slopes can leave the range.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/complex.h>
-#include <ATen/ops/imag.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/real.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/any_slopes.h"
 
 namespace lanefold::ops {
@@ -41,7 +34,7 @@ class SlopeChanges final : AnySlopes {
     switch (call_.fold) {
       case Fold::kProd: return of_product(as_terms(step, along.initial));
       case Fold::kLogsumexp: return of_log_sum(as_terms(step, along.initial));
-      case Fold::kMoments: return {of_moments(shifted(weighted(step, kept_))), {}};
+      case Fold::kMoments: return {of_moments(shifted(masked_product(step, kept_))), {}};
       default: return {of_norm(as_terms(step, {}).elements), {}};
     }
   }

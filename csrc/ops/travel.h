@@ -1,20 +1,9 @@
 // What the derivatives of all scans share: the direction, the segments and the ends of a call.
 #pragma once
 
-#include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/isclose.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/derivatives.h"
 
 namespace lanefold::ops {
-
-using at::Tensor;
-using plan::Fold;
 
 // A scan's dim, direction and resets. The gradient of a scan is a scan from the other end, called
 // its adjoint. Users' scans get theirs from here too; see own_derivatives.cpp.
@@ -36,7 +25,7 @@ class Route {
   // A reset at the first position discards the initial value.
   Tensor unless_reset(const Tensor& of_initial, const Tensor& like) const {
     if (!reset_.defined()) return of_initial;
-    return at::where(opening(full(reset_, like)).any(dim_), 0, of_initial);
+    return at::where(first_slice(full(reset_, like)).any(dim_), 0, of_initial);
   }
 
  protected:
@@ -49,13 +38,13 @@ class Route {
   }
 
   // The first position in the direction of travel, as a slice, which is empty if the dim is.
-  Tensor opening(const Tensor& x) const {
+  Tensor first_slice(const Tensor& x) const {
     return reverse_ ? x.slice(dim_, -1) : x.slice(dim_, 0, 1);
   }
 
   // What x has at the next position. The last position gets 0.
   Tensor following(const Tensor& x) const {
-    const Tensor none = at::zeros_like(opening(x));
+    const Tensor none = at::zeros_like(first_slice(x));
     return reverse_ ? at::cat({none, x.slice(dim_, 0, -1)}, dim_)
                     : at::cat({x.slice(dim_, 1), none}, dim_);
   }
@@ -108,30 +97,6 @@ class Travel : protected Route {
     return widened(flat(call_.cast ? x.to(*call_.cast) : x));
   }
 
-  // Runs the scan again on wider arguments, so that its results are not rounded.
-  Tensors again(torch::jit::Stack arguments, bool exclusive) const {
-    return call_op(call_.op.name, "", std::move(arguments),
-                   {{"dim", dim_},
-                    {"initial", point_.values.initial},
-                    {"reset", reset_},
-                    {"offsets", point_.offsets},
-                    {"reverse", reverse_},
-                    {"exclusive", exclusive}});
-  }
-
-  const Linearisation& call_;
-  const Point& point_;
-  bool flattens_;
-  bool lags_;  // whether a result leaves out its own element
-  bool has_state_;
-};
-
-// What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + weight[t] dx[t]. The gradient
-// of what comes before an element is then the same recurrence from the other end, its adjoint.
-class LinearTravel : protected Travel {
- protected:
-  using Travel::Travel;
-
   Keywords keywords(const Tensor& initial, const Tensor& reset, Options options) const {
     Keywords keywords{{"dim", dim_},
                       {"initial", initial},
@@ -143,6 +108,26 @@ class LinearTravel : protected Travel {
     if (options.return_state) keywords["return_state"] = true;
     return keywords;
   }
+
+  // Runs the scan again on wider arguments, so that its results are not rounded.
+  Tensors again(torch::jit::Stack arguments, bool exclusive) const {
+    return call_op(
+        call_.op.name, "", std::move(arguments),
+        keywords(point_.values.initial, reset_, {.reverse = reverse_, .exclusive = exclusive}));
+  }
+
+  const Linearisation& call_;
+  const Point& point_;
+  bool flattens_;
+  bool lags_;  // whether a result leaves out its own element
+  bool has_state_;
+};
+
+// What the scans share whose Jacobian is dy[t] = gain[t] dy[t - 1] + slope[t] dx[t]. The gradient
+// of what comes before an element is then the same recurrence from the other end, its adjoint.
+class LinearTravel : protected Travel {
+ protected:
+  using Travel::Travel;
 
   // The tangent of the elements, in the dtype that they are folded in.
   Tensor step(const Variables& tangents) const {

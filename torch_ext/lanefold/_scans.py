@@ -4,8 +4,8 @@ With ``dim=None`` a scan runs over the flattened tensor and keeps its shape. ``r
 adds a last result, the unrounded final carry, which continues the scan as another call's `initial`.
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol, overload
 
 import torch
 from torch import Tensor
@@ -49,8 +49,8 @@ def cumsum(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running sums along `dim`. Over non-negative values they never step down."""
-    run = with_state if return_state else call
-    return run(OPERATORS["cumsum"], out, (input, dim), {"dtype": dtype, **options})
+    scan = with_state if return_state else call
+    return scan(OPERATORS["cumsum"], out, (input, dim), {"dtype": dtype, **options})
 
 
 @overload
@@ -84,8 +84,8 @@ def cumprod(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running products along `dim`."""
-    run = with_state if return_state else call
-    return run(OPERATORS["cumprod"], out, (input, dim), {"dtype": dtype, **options})
+    scan = with_state if return_state else call
+    return scan(OPERATORS["cumprod"], out, (input, dim), {"dtype": dtype, **options})
 
 
 @overload
@@ -116,8 +116,8 @@ def logcumsumexp(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running log(sum(exp(input))) along `dim`, which does not overflow."""
-    run = with_state if return_state else call
-    return run(OPERATORS["logcumsumexp"], out, (input, dim), options)
+    scan = with_state if return_state else call
+    return scan(OPERATORS["logcumsumexp"], out, (input, dim), options)
 
 
 @overload
@@ -151,51 +151,64 @@ def linear_recurrence(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """h[t] = a[t] * h[t - 1] + b[t] along `dim`, from `initial` or zero. `a` broadcasts to `b`."""
-    run = with_state if return_state else call
-    return run(OPERATORS["linear_recurrence"], out, (as_tensor(a), b, dim), options)
+    scan = with_state if return_state else call
+    return scan(OPERATORS["linear_recurrence"], out, (as_tensor(a), b, dim), options)
 
 
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[False] = False,
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> ValuesIndices: ...
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[True],
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor, Tensor]: ...
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[False] = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Tensor: ...
-@overload
-def cummax(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[True],
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor]: ...
-@torch_arguments
+class RunningExtreme(Protocol):
+    """The overloads of `cummax` and `cummin`."""
+
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[True] = True,
+        return_state: Literal[False] = False,
+        out: Sequence[Tensor] | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> ValuesIndices: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[True] = True,
+        return_state: Literal[True],
+        out: Sequence[Tensor] | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[False],
+        return_state: Literal[False] = False,
+        out: Tensor | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        indices: Literal[False],
+        return_state: Literal[True],
+        out: Tensor | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+# The same decorator, typed to give a function those overloads.
+_running_extreme: Callable[[Any], RunningExtreme] = torch_arguments
+
+
+@_running_extreme
 def cummax(
     input: Tensor,
     dim: Dim | None = None,
@@ -206,53 +219,13 @@ def cummax(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running maxima along `dim`, each with the last position that holds it. NaN wins."""
-    run = with_state if return_state else call
+    scan = with_state if return_state else call
     if indices:
-        return run(OPERATORS["cummax"], out, (input, dim), options)
-    return run(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
+        return scan(OPERATORS["cummax"], out, (input, dim), options)
+    return scan(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
 
 
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[False] = False,
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> ValuesIndices: ...
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[True] = True,
-    return_state: Literal[True],
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor, Tensor]: ...
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[False] = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Tensor: ...
-@overload
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: Literal[False],
-    return_state: Literal[True],
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor]: ...
-@torch_arguments
+@_running_extreme
 def cummin(
     input: Tensor,
     dim: Dim | None = None,
@@ -263,7 +236,7 @@ def cummin(
     **options: Unpack[ScanOptions],
 ) -> Any:
     """Running minima along `dim`, each with the last position that holds it. NaN wins."""
-    run = with_state if return_state else call
+    scan = with_state if return_state else call
     if indices:
-        return run(OPERATORS["cummin"], out, (input, dim), options)
-    return run(OPERATORS["cummin.values"], out, (input, dim), {"indices": False, **options})
+        return scan(OPERATORS["cummin"], out, (input, dim), options)
+    return scan(OPERATORS["cummin.values"], out, (input, dim), {"indices": False, **options})
