@@ -19,7 +19,7 @@ void computing_kernel(const Invocation& invoked) {
   invoked.signature.answer(invoked.stack, execute(Call(invoked.op, request)));
 }
 
-enum class Delivery : u8 { kPlain, kOut, kFinal };
+enum class Delivery : u8 { kPlain, kOut, kState };
 constexpr std::array kDeliveryNames{"plain", "out", "state"};
 
 // The options that are tensors may be given by position too, as vmap takes no others.
@@ -41,7 +41,7 @@ c10::FunctionSchema schema_of(const Operator& op, Delivery delivery) {
   if (delivery != Delivery::kPlain)
     overload.append(overload.empty() ? "" : "_")
         .append(kDeliveryNames[static_cast<size_t>(delivery)]);
-  if (delivery == Delivery::kFinal) {
+  if (delivery == Delivery::kState) {
     keywords += ", bool return_state";
     returns += ", Tensor";
   } else if (delivery == Delivery::kOut) {
@@ -114,7 +114,7 @@ std::vector<Delivery> deliveries_of(const Operator& op) {
   std::vector<Delivery> deliveries{Delivery::kPlain};
   if (op.is_public() && (op.returns != Returns::kBoth || !op.result_names.empty()))
     deliveries.push_back(Delivery::kOut);
-  if (op.is_scan()) deliveries.push_back(Delivery::kFinal);
+  if (op.is_scan()) deliveries.push_back(Delivery::kState);
   return deliveries;
 }
 

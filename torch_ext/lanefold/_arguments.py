@@ -4,15 +4,18 @@ import re
 from collections.abc import Callable
 from functools import wraps
 from inspect import signature
-from typing import Any, TypeVar, cast
+from types import FunctionType, MethodType
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from lanefold._table import PUBLIC
+from lanefold._table import PUBLIC, Operator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 _PLAIN = (int, type(None), float, bool)
 _INPUT_NAMES = ("input", "x", "a", "x1")
@@ -141,3 +144,15 @@ def torch_arguments(function: _Function) -> _Function:
     # torch.compile limits the graphs of each code object, so the functions must not share one.
     call.__code__ = call.__code__.replace(co_name=name)
     return cast(_Function, wraps(function)(call))
+
+
+def published(
+    template: Callable[Concatenate[Operator, _Parameters], _Result], name: str, doc: str
+) -> Callable[_Parameters, _Result]:
+    """The public function of a row of the table, from a template that takes the row first."""
+    # Python's own errors and torch.compile's count of graphs go by the code object.
+    code = template.__code__.replace(co_name=name)
+    copy = FunctionType(code, template.__globals__, argdefs=template.__defaults__)
+    copy.__qualname__, copy.__doc__, copy.__kwdefaults__ = name, doc, template.__kwdefaults__
+    copy.__annotations__ = template.__annotations__
+    return torch_arguments(MethodType(copy, PUBLIC[name]))

@@ -238,7 +238,7 @@ def reduce(
     """The fold of an associative `combine` over `dim`, in row-major order. See `scan`.
 
     With `map`, what is folded is ``map(*xs)``, which is never stored and may be a tuple. The other
-    keywords are those of `SeededSelection`.
+    keywords are those of `InitialSelection`.
     """
     inputs, several = tensors_of(xs, "xs"), not isinstance(xs, Tensor)
     fields, mapping = _dtypes(inputs), None

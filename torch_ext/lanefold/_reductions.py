@@ -4,30 +4,88 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, SupportsFloat, overload
+from typing import Any, Protocol, SupportsFloat, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from lanefold._arguments import torch_arguments
+from lanefold._arguments import published, torch_arguments
 from lanefold._overloads import call, one
-from lanefold._table import OPERATORS
-from lanefold._types import Dims, MinMax, SeededSelection, Selection, ValuesIndices
+from lanefold._table import OPERATORS, Operator
+from lanefold._types import Dims, InitialSelection, MinMax, Selection, ValuesIndices
 
 
-@torch_arguments
-def sum(
+def _typed(
+    row: Operator,
     input: Tensor,
     dim: Dims | None = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
+    **options: Unpack[InitialSelection],
 ) -> Tensor:
-    """The sum. Integers and bools give int64 unless `dtype` says otherwise."""
-    return one(OPERATORS["sum"], out, (input, dim, keepdim), {"dtype": dtype, **options})
+    return one(row, out, (input, dim, keepdim), {"dtype": dtype, **options})
+
+
+sum = published(
+    _typed, "sum", "The sum. Integers and bools give int64 unless `dtype` says otherwise."
+)
+nansum = published(_typed, "nansum", "The sum, with NaN counted as zero.")
+prod = published(
+    _typed,
+    "prod",
+    "The product. Only the result, never a partial product, can overflow or underflow.",
+)
+
+
+def _with_initial(
+    row: Operator,
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[InitialSelection],
+) -> Tensor:
+    return one(row, out, (input, dim, keepdim), options)
+
+
+amax = published(_with_initial, "amax", "The maximum. NaN wins.")
+amin = published(_with_initial, "amin", "The minimum. NaN wins.")
+argmax = published(_with_initial, "argmax", "The first position of the maximum, or of NaN.")
+argmin = published(_with_initial, "argmin", "The first position of the minimum, or of NaN.")
+logsumexp = published(
+    _with_initial, "logsumexp", "log(sum(exp(input))), in one pass and with no temporary."
+)
+
+
+def _of_truths(
+    row: Operator,
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+    **options: Unpack[Selection],
+) -> Tensor:
+    return one(row, out, (input, dim, keepdim), options)
+
+
+any = published(
+    _of_truths, "any", "Whether any element is not zero. An empty `dim` folds nothing, as in torch."
+)
+all = published(
+    _of_truths,
+    "all",
+    "Whether every element is not zero. An empty `dim` folds nothing, as in torch.",
+)
+count_nonzero = published(
+    _of_truths,
+    "count_nonzero",
+    "How many elements are not zero, as int64. NaN is one of them, unless it is ignored.",
+)
 
 
 @torch_arguments
@@ -42,138 +100,6 @@ def mean(
 ) -> Tensor:
     """The mean, which is NaN over no elements."""
     return one(OPERATORS["mean"], out, (input, dim, keepdim), {"dtype": dtype, **options})
-
-
-@torch_arguments
-def prod(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """The product. Only the result, never a partial product, can overflow or underflow."""
-    return one(OPERATORS["prod"], out, (input, dim, keepdim), {"dtype": dtype, **options})
-
-
-@torch_arguments
-def amax(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """The maximum. NaN wins."""
-    return one(OPERATORS["amax"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def amin(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """The minimum. NaN wins."""
-    return one(OPERATORS["amin"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def argmax(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """The first position of the maximum, or of NaN."""
-    return one(OPERATORS["argmax"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def argmin(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """The first position of the minimum, or of NaN."""
-    return one(OPERATORS["argmin"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def logsumexp(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """log(sum(exp(input))), in one pass and with no temporary."""
-    return one(OPERATORS["logsumexp"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def any(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[Selection],
-) -> Tensor:
-    """Whether any element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(OPERATORS["any"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def all(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[Selection],
-) -> Tensor:
-    """Whether every element is not zero. An empty `dim` folds nothing, as in torch."""
-    return one(OPERATORS["all"], out, (input, dim, keepdim), options)
-
-
-@torch_arguments
-def nansum(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-    **options: Unpack[SeededSelection],
-) -> Tensor:
-    """The sum, with NaN counted as zero."""
-    return one(OPERATORS["nansum"], out, (input, dim, keepdim), {"dtype": dtype, **options})
-
-
-@torch_arguments
-def count_nonzero(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Tensor | None = None,
-    **options: Unpack[Selection],
-) -> Tensor:
-    """How many elements are not zero, as int64. NaN is one of them, unless it is ignored."""
-    return one(OPERATORS["count_nonzero"], out, (input, dim, keepdim), options)
 
 
 @torch_arguments
@@ -198,7 +124,7 @@ def aminmax(
     dim: Dims | None = None,
     keepdim: bool = False,
     out: Sequence[Tensor] | None = None,
-    **options: Unpack[SeededSelection],
+    **options: Unpack[InitialSelection],
 ) -> MinMax:
     """The minimum and the maximum, from one pass. NaN wins."""
     keywords = {"dim": dim, "keepdim": keepdim, **options}
@@ -206,75 +132,56 @@ def aminmax(
     return extremes
 
 
+class Extreme(Protocol):
+    """The overloads of `max` and `min`."""
+
+    @overload
+    def __call__(
+        self, input: Tensor, *, out: Tensor | None = None, **options: Unpack[InitialSelection]
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dims,
+        keepdim: bool = False,
+        *,
+        out: Sequence[Tensor] | None = None,
+        **options: Unpack[InitialSelection],
+    ) -> ValuesIndices: ...
+
+
 def _extreme(
-    name: str, input: Tensor, dim: Dims | None, keepdim: bool, out: Any, options: object
+    row: Operator,
+    input: Tensor,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    out: Any = None,
+    **options: Unpack[InitialSelection],
 ) -> Any:
     if dim is not None:
-        return call(OPERATORS[name + ".dim"], out, (input, dim, keepdim), options)
+        return call(OPERATORS[f"{row.name}.dim"], out, (input, dim, keepdim), options)
     if keepdim:
         raise TypeError("keepdim needs a dim")
-    return one(OPERATORS[name], out, (input,), options)
+    return one(row, out, (input,), options)
 
 
-@overload
-def max(
-    input: Tensor, *, out: Tensor | None = None, **options: Unpack[SeededSelection]
-) -> Tensor: ...
-@overload
-def max(
-    input: Tensor,
-    dim: Dims,
-    keepdim: bool = False,
-    *,
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[SeededSelection],
-) -> ValuesIndices: ...
-@torch_arguments
-def max(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Any = None,
-    **options: Unpack[SeededSelection],
-) -> Any:
-    """The maximum and, given a `dim`, its first position. NaN wins."""
-    return _extreme("max", input, dim, keepdim, out, options)
+max: Extreme = published(
+    _extreme, "max", "The maximum and, given a `dim`, its first position. NaN wins."
+)
+min: Extreme = published(
+    _extreme, "min", "The minimum and, given a `dim`, its first position. NaN wins."
+)
 
 
-@overload
-def min(
-    input: Tensor, *, out: Tensor | None = None, **options: Unpack[SeededSelection]
-) -> Tensor: ...
-@overload
-def min(
-    input: Tensor,
-    dim: Dims,
-    keepdim: bool = False,
-    *,
-    out: Sequence[Tensor] | None = None,
-    **options: Unpack[SeededSelection],
-) -> ValuesIndices: ...
-@torch_arguments
-def min(
-    input: Tensor,
-    dim: Dims | None = None,
-    keepdim: bool = False,
-    *,
-    out: Any = None,
-    **options: Unpack[SeededSelection],
-) -> Any:
-    """The minimum and, given a `dim`, its first position. NaN wins."""
-    return _extreme("min", input, dim, keepdim, out, options)
-
-
-def _spread(input: Tensor, dim: Dims | None, unbiased: bool | None, keepdim: bool) -> Any:
+def _by_position(input: Tensor, dim: Dims | None, unbiased: bool | None, keepdim: bool) -> Any:
     """The positional arguments. torch reads ``var(x, False)`` as ``unbiased=False``."""
     return (input, None, dim, keepdim) if isinstance(dim, bool) else (input, dim, unbiased, keepdim)
 
 
-@torch_arguments
-def var(
+def _spread(
+    row: Operator,
     input: Tensor,
     dim: Dims | None = None,
     unbiased: bool | None = None,
@@ -284,29 +191,18 @@ def var(
     out: Tensor | None = None,
     **options: Unpack[Selection],
 ) -> Tensor:
-    """The variance, over the count less `correction` (1 unless given)."""
-    args = _spread(input, dim, unbiased, keepdim)
-    return one(OPERATORS["var"], out, args, {"correction": correction, **options})
+    args = _by_position(input, dim, unbiased, keepdim)
+    return one(row, out, args, {"correction": correction, **options})
 
 
-@torch_arguments
-def std(
-    input: Tensor,
-    dim: Dims | None = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: SupportsFloat | None = None,
-    out: Tensor | None = None,
-    **options: Unpack[Selection],
-) -> Tensor:
-    """The square root of `var`, which is finite even where the variance overflows."""
-    args = _spread(input, dim, unbiased, keepdim)
-    return one(OPERATORS["std"], out, args, {"correction": correction, **options})
+var = published(_spread, "var", "The variance, over the count less `correction` (1 unless given).")
+std = published(
+    _spread, "std", "The square root of `var`, which is finite even where the variance overflows."
+)
 
 
-@torch_arguments
-def var_mean(
+def _spread_and_mean(
+    row: Operator,
     input: Tensor,
     dim: Dims | None = None,
     unbiased: bool | None = None,
@@ -315,23 +211,10 @@ def var_mean(
     correction: SupportsFloat | None = None,
     **options: Unpack[Selection],
 ) -> tuple[Tensor, Tensor]:
-    """`var` and the mean, from one pass."""
-    args = _spread(input, dim, unbiased, keepdim)
-    var, mean = call(OPERATORS["var_mean"], None, args, {"correction": correction, **options})
-    return var, mean
+    args = _by_position(input, dim, unbiased, keepdim)
+    spread, mean = call(row, None, args, {"correction": correction, **options})
+    return spread, mean
 
 
-@torch_arguments
-def std_mean(
-    input: Tensor,
-    dim: Dims | None = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: SupportsFloat | None = None,
-    **options: Unpack[Selection],
-) -> tuple[Tensor, Tensor]:
-    """`std` and the mean, from one pass."""
-    args = _spread(input, dim, unbiased, keepdim)
-    std, mean = call(OPERATORS["std_mean"], None, args, {"correction": correction, **options})
-    return std, mean
+var_mean = published(_spread_and_mean, "var_mean", "`var` and the mean, from one pass.")
+std_mean = published(_spread_and_mean, "std_mean", "`std` and the mean, from one pass.")

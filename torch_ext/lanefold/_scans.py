@@ -4,42 +4,49 @@ With ``dim=None`` a scan runs over the flattened tensor and keeps its shape. ``r
 adds a last result, the unrounded final carry, which continues the scan as another call's `initial`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from lanefold._arguments import torch_arguments
+from lanefold._arguments import published, torch_arguments
 from lanefold._calls import as_tensor
 from lanefold._overloads import call, with_state
-from lanefold._table import OPERATORS
+from lanefold._table import OPERATORS, Operator
 from lanefold._types import Dim, Numeric, ScanOptions, ValuesIndices
 
 
-@overload
-def cumsum(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    return_state: Literal[False] = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Tensor: ...
-@overload
-def cumsum(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    return_state: Literal[True],
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor]: ...
-@torch_arguments
-def cumsum(
+class TypedScan(Protocol):
+    """The overloads of `cumsum` and `cumprod`."""
+
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        return_state: Literal[False] = False,
+        out: Tensor | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> Tensor: ...
+    @overload
+    def __call__(
+        self,
+        input: Tensor,
+        dim: Dim | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        return_state: Literal[True],
+        out: Tensor | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+def _typed(
+    row: Operator,
     input: Tensor,
     dim: Dim | None = None,
     *,
@@ -48,44 +55,14 @@ def cumsum(
     out: Tensor | None = None,
     **options: Unpack[ScanOptions],
 ) -> Any:
-    """Running sums along `dim`. Over non-negative values they never step down."""
     scan = with_state if return_state else call
-    return scan(OPERATORS["cumsum"], out, (input, dim), {"dtype": dtype, **options})
+    return scan(row, out, (input, dim), {"dtype": dtype, **options})
 
 
-@overload
-def cumprod(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    return_state: Literal[False] = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Tensor: ...
-@overload
-def cumprod(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    return_state: Literal[True],
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> tuple[Tensor, Tensor]: ...
-@torch_arguments
-def cumprod(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    return_state: bool = False,
-    out: Tensor | None = None,
-    **options: Unpack[ScanOptions],
-) -> Any:
-    """Running products along `dim`."""
-    scan = with_state if return_state else call
-    return scan(OPERATORS["cumprod"], out, (input, dim), {"dtype": dtype, **options})
+cumsum: TypedScan = published(
+    _typed, "cumsum", "Running sums along `dim`. Over non-negative values they never step down."
+)
+cumprod: TypedScan = published(_typed, "cumprod", "Running products along `dim`.")
 
 
 @overload
@@ -204,12 +181,8 @@ class RunningExtreme(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
-# The same decorator, typed to give a function those overloads.
-_running_extreme: Callable[[Any], RunningExtreme] = torch_arguments
-
-
-@_running_extreme
-def cummax(
+def _running_extreme(
+    row: Operator,
     input: Tensor,
     dim: Dim | None = None,
     *,
@@ -218,25 +191,19 @@ def cummax(
     out: Any = None,
     **options: Unpack[ScanOptions],
 ) -> Any:
-    """Running maxima along `dim`, each with the last position that holds it. NaN wins."""
     scan = with_state if return_state else call
     if indices:
-        return scan(OPERATORS["cummax"], out, (input, dim), options)
-    return scan(OPERATORS["cummax.values"], out, (input, dim), {"indices": False, **options})
+        return scan(row, out, (input, dim), options)
+    return scan(OPERATORS[f"{row.name}.values"], out, (input, dim), {"indices": False, **options})
 
 
-@_running_extreme
-def cummin(
-    input: Tensor,
-    dim: Dim | None = None,
-    *,
-    indices: bool = True,
-    return_state: bool = False,
-    out: Any = None,
-    **options: Unpack[ScanOptions],
-) -> Any:
-    """Running minima along `dim`, each with the last position that holds it. NaN wins."""
-    scan = with_state if return_state else call
-    if indices:
-        return scan(OPERATORS["cummin"], out, (input, dim), options)
-    return scan(OPERATORS["cummin.values"], out, (input, dim), {"indices": False, **options})
+cummax: RunningExtreme = published(
+    _running_extreme,
+    "cummax",
+    "Running maxima along `dim`, each with the last position that holds it. NaN wins.",
+)
+cummin: RunningExtreme = published(
+    _running_extreme,
+    "cummin",
+    "Running minima along `dim`, each with the last position that holds it. NaN wins.",
+)

@@ -57,7 +57,7 @@ class Selection(TypedDict, total=False):
     """The borders of segments, rising from 0 to the length. Each gets a result."""
 
 
-class SeededSelection(Selection, total=False):
+class InitialSelection(Selection, total=False):
     """Those of a reduction that can begin from a value."""
 
     initial: Numeric | None
