@@ -1,9 +1,10 @@
 """Builds lanefold's one shared library against the torch that is installed."""
 
+import os
 import platform
 import re
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 import torch
@@ -116,17 +117,20 @@ class Build(BuildExtension):
         ext.include_dirs.append(str(temp))
         ext.sources = host_sources(temp)
 
-        def compile_loops(name: str) -> list[str]:
+        def compile_loops(job: tuple[str, str]) -> list[str]:
+            name, source = job
             objects: list[str] = self.compiler.compile(
-                sources("cpu/simd/*.cpp"),
-                output_dir=str(temp / name),
+                [source],
+                output_dir=str(temp / name / Path(source).stem),
                 include_dirs=[str(SOURCE)],
                 extra_postargs=loop_flags(name),
             )
             return objects
 
-        with ThreadPoolExecutor() as pool:
-            ext.extra_objects = list(chain(*pool.map(compile_loops, INSTRUCTION_SETS)))
+        # Compilers that take turns on a core evict each other from its caches.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = product(INSTRUCTION_SETS, sources("cpu/simd/*.cpp"))
+            ext.extra_objects = list(chain(*pool.map(compile_loops, jobs)))
         super().build_extension(ext)
 
 
