@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import zlib
@@ -28,6 +29,10 @@ os.environ["LANEFOLD_CACHE_DIR"] = str(Path(__file__).parents[1] / "build/cache"
 # This makes functions compile sooner. Tests that start a process of their own go without it.
 if sys.platform == "linux":
     host_compiler.subprocess = precompiled
+# Inductor would otherwise compile and load a trial program for each of the CPU's instruction sets.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# At the default of 700 allocations, the collector keeps walking all of torch's objects.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
