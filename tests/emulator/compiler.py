@@ -26,7 +26,7 @@ SOURCES = [
     setup.SOURCE / "jit/disk_cache.cpp",
     setup.SOURCE / "jit/library.cpp",
 ]
-COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+COMMON_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-omit-frame-pointer"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Under `./run sanitize`. The compilers that this process starts should not inherit the preload.
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "") and os.environ.pop("LD_PRELOAD")
@@ -38,13 +38,15 @@ else:
     LIBRARY_FLAGS = []
 KERNEL_FLAGS = [
     *("-std=c++14", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions"),
-    # A barrier or shuffle is known by its address, so the compiler must not copy one.
+    # A barrier or shuffle is known by its call path, so the compiler must not copy one.
     *("-fno-thread-jumps", "-fno-tree-ch"),
     # A kernel takes longer to compile than to run, so these passes cost more than they gain.
     *("-fno-tree-pta", "-fno-ipa-modref", "-fno-tree-dse", "-fno-tree-dominator-opts"),
     *("-fno-tree-sink", "-fno-tree-reassoc", "-fno-tree-slsr", "-fno-tree-bit-ccp"),
     *("-fno-move-loop-invariants", "-fno-forward-propagate", "-fno-dse", "-fno-cprop-registers"),
     *("-fno-if-conversion", "-fno-if-conversion2", "-fno-shrink-wrap", "-fira-region=one"),
+    *("-fno-guess-branch-probability", "-fno-tree-loop-optimize", "-fno-ipa-profile"),
+    *("-fno-ipa-reference", "-fno-asynchronous-unwind-tables"),
     *("-fsanitize=thread", "--param=tsan-distinguish-volatile=1"),
     "--param=tsan-instrument-func-entry-exit=0",
 ]

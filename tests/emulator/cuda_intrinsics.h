@@ -7,7 +7,7 @@
 #define __shared__ EMULATOR_SHARED
 #define __device__
 #define __global__ __attribute__((visibility("default")))
-#define __forceinline__ inline __attribute__((always_inline))
+#define __forceinline__ inline  // Forced inlining only slows the host compiler.
 #define __launch_bounds__(...)
 #define __CUDA_ARCH__ 900
 #define __CUDACC_RTC__
@@ -49,7 +49,7 @@ EMULATOR_UNWATCHED unsigned atomicInc(unsigned* counter, unsigned last) {
 }
 inline void __threadfence() {}
 
-__forceinline__ int __any_sync(unsigned mask, int truth) {
+inline int __any_sync(unsigned mask, int truth) {
   for (unsigned step = 1; step < 32; step *= 2) {
     truth |= static_cast<int>(emulator_shuffle(mask, truth, emulator_thread() ^ step));
   }
@@ -58,24 +58,22 @@ __forceinline__ int __any_sync(unsigned mask, int truth) {
 
 // translate.py turns each line of PTX into a call of the function named after its instruction.
 
-__forceinline__ void ptx_ld_global_v4_u32(unsigned& x, unsigned& y, unsigned& z, unsigned& w,
-                                          const void* from) {
+inline void ptx_ld_global_v4_u32(unsigned& x, unsigned& y, unsigned& z, unsigned& w,
+                                 const void* from) {
   unsigned words[4];
   emulator_access_16(from, false);
   emulator_copy(words, from, 16);
   x = words[0], y = words[1], z = words[2], w = words[3];
 }
-__forceinline__ void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsigned z,
-                                          unsigned w) {
+inline void ptx_st_global_v4_u32(void* to, unsigned x, unsigned y, unsigned z, unsigned w) {
   const unsigned words[4] = {x, y, z, w};
   emulator_access_16(to, true);
   emulator_copy(to, words, 16);
 }
-__forceinline__ void ptx_ld_relaxed_gpu_global_u64(unsigned long& word,
-                                                   const volatile unsigned long* from) {
+inline void ptx_ld_relaxed_gpu_global_u64(unsigned long& word, const volatile unsigned long* from) {
   word = *from;
 }
-__forceinline__ void ptx_st_relaxed_gpu_global_u64(volatile unsigned long* to, unsigned long word) {
+inline void ptx_st_relaxed_gpu_global_u64(volatile unsigned long* to, unsigned long word) {
   *to = word;
 }
 inline void ptx_cvt_f32_f16(float& to, unsigned short from) {
@@ -98,10 +96,10 @@ inline void ptx_lg2_approx_ftz_f32(float& to, float from) { to = __builtin_log2f
 inline void ptx_max_NaN_f32(float& to, float a, float b) {
   to = a != a || b != b ? a + b : a > b || (a == b && __builtin_signbit(b)) ? a : b;
 }
-__forceinline__ void ptx_cp_async_cg_shared_global(void* to, const void* from) {
+inline void ptx_cp_async_cg_shared_global(void* to, const void* from) {
   emulator_start_copy(to, from, 16);
 }
-__forceinline__ void ptx_cp_async_ca_shared_global(void* to, const void* from, int bytes) {
+inline void ptx_cp_async_ca_shared_global(void* to, const void* from, int bytes) {
   emulator_start_copy(to, from, bytes);
 }
 inline void ptx_cp_async_wait_all() { emulator_await_copies(); }

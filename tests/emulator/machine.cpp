@@ -14,6 +14,7 @@ namespace emulator {
 namespace {
 
 constexpr int kMostAccessesInARow = 1 << 22;
+constexpr CallPath kPathMultiplier = 0x9e3779b97f4a7c15;
 
 enum class Status : uint8_t { kReady, kWaiting, kAtShuffle, kAtBarrier, kDone };
 
@@ -27,7 +28,7 @@ struct Thread {
   Fiber* fiber;
   unsigned index;
   Status status = Status::kReady;
-  const void* site = nullptr;  // of its shuffle or barrier
+  CallPath site = 0;  // of its shuffle or barrier
   unsigned mask = 0;
   unsigned word = 0;
   unsigned source = 0;
@@ -81,7 +82,21 @@ class Machine {
   Block& block() const { return *block_; }
   void call_kernel() const { kernel_.call(parameters_); }
 
-  void stop(Status status, const void* site = nullptr) {
+  // Kernels keep frame pointers, so each frame holds its caller's frame and its return address.
+  CallPath call_path() const {
+    struct Frame {
+      const Frame* caller;
+      uintptr_t return_address;
+    };
+    CallPath path = 0;
+    for (const auto* frame = static_cast<const Frame*>(__builtin_frame_address(0));
+         thread_->fiber->owns(frame); frame = frame->caller) {
+      path = (path + frame->return_address) * kPathMultiplier;
+    }
+    return path;
+  }
+
+  void stop(Status status, CallPath site = 0) {
     Thread& self = *thread_;
     self.status = status;
     self.site = site;
@@ -90,16 +105,10 @@ class Machine {
     self.fiber->yield();
   }
 
-  void access(const void* address, size_t bytes, size_t alignment, bool write, bool coherent,
-              const void* site) {
+  void access(const void* address, size_t bytes, size_t alignment, bool write, bool coherent) {
     if (thread_->fiber->owns(address)) return;
-    const Access access{static_cast<const char*>(address),
-                        bytes,
-                        write,
-                        coherent,
-                        site,
-                        block_->index,
-                        thread_->index};
+    const Access access{static_cast<const char*>(address),  bytes,         write,         coherent,
+                        global_.counts() ? call_path() : 0, block_->index, thread_->index};
     const char* fault = nullptr;
     if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
       fault = "misaligned access";
@@ -264,11 +273,9 @@ Outcome run(const Kernel& kernel, unsigned blocks, unsigned threads, void** para
   return outcome;
 }
 
-#define SITE __builtin_return_address(0)
-
 EMULATOR_API unsigned emulator_thread() { return machine->thread().index; }
 EMULATOR_API unsigned emulator_block() { return machine->block().index; }
-EMULATOR_API void emulator_barrier() { machine->stop(Status::kAtBarrier, SITE); }
+EMULATOR_API void emulator_barrier() { machine->stop(Status::kAtBarrier, machine->call_path()); }
 EMULATOR_API void emulator_wait() { machine->stop(Status::kWaiting); }
 
 EMULATOR_API unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned lane) {
@@ -276,17 +283,17 @@ EMULATOR_API unsigned emulator_shuffle(unsigned mask, unsigned word, unsigned la
   thread.mask = mask;
   thread.word = word;
   thread.source = lane;
-  machine->stop(Status::kAtShuffle, SITE);
+  machine->stop(Status::kAtShuffle, machine->call_path());
   return thread.word;
 }
 
 EMULATOR_API void emulator_access_16(const void* address, bool write) {
-  machine->access(address, 16, 16, write, false, SITE);
+  machine->access(address, 16, 16, write, false);
 }
 
 EMULATOR_API void emulator_start_copy(void* to, const void* from, int bytes) {
-  machine->access(from, bytes, bytes, false, false, SITE);
-  machine->access(to, bytes, bytes, true, false, SITE);
+  machine->access(from, bytes, bytes, false, false);
+  machine->access(to, bytes, bytes, true, false);
   std::memset(to, kPoison, bytes);
   machine->thread().copies.push_back({to, from, bytes});
 }
@@ -303,9 +310,9 @@ EMULATOR_API void emulator_assert(bool holds, const char* condition) {
 // Kernels are compiled with -fsanitize=thread but linked without its library, so every load and
 // store of theirs calls one of these.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
-#define HOOK(name, bytes, alignment, write, coherent)                  \
-  EMULATOR_API void __tsan_##name(const void* address) {               \
-    machine->access(address, bytes, alignment, write, coherent, SITE); \
+#define HOOK(name, bytes, alignment, write, coherent)            \
+  EMULATOR_API void __tsan_##name(const void* address) {         \
+    machine->access(address, bytes, alignment, write, coherent); \
   }
 #define HOOKS(bytes)                                    \
   HOOK(read##bytes, bytes, bytes, false, false)         \
@@ -321,10 +328,10 @@ HOOKS(8)
 HOOK(read16, 16, 4, false, false)
 HOOK(write16, 16, 4, true, false)
 EMULATOR_API void __tsan_read_range(const void* address, size_t bytes) {
-  machine->access(address, bytes, 4, false, false, SITE);
+  machine->access(address, bytes, 4, false, false);
 }
 EMULATOR_API void __tsan_write_range(const void* address, size_t bytes) {
-  machine->access(address, bytes, 4, true, false, SITE);
+  machine->access(address, bytes, 4, true, false);
 }
 EMULATOR_API void __tsan_init() {}
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

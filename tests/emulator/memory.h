@@ -12,12 +12,16 @@ namespace emulator {
 inline constexpr unsigned kWarp = 32;
 inline constexpr int kPoison = 0xff;  // NaN as any float, and true as any flag
 
+// A hash of the return addresses on a thread's stack. It tells apart the places in a kernel that
+// would be separate instructions if every function were inlined, as on a GPU.
+using CallPath = uint64_t;
+
 struct Access {
   const char* address;
   size_t bytes;
   bool write;
-  bool coherent;     // meant for other blocks, so served by the L2 cache
-  const void* site;  // the instruction
+  bool coherent;  // meant for other blocks, so served by the L2 cache
+  CallPath site;  // of the instruction, if traffic is counted
   unsigned block;
   unsigned thread;
 };
@@ -38,7 +42,7 @@ class Requests {
     std::vector<std::vector<size_t>> places;  // in `requests_`, by group of lanes and then by visit
   };
 
-  std::unordered_map<const void*, Site> sites_;
+  std::unordered_map<CallPath, Site> sites_;
   std::vector<Request> requests_;
 };
 
