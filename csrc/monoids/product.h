@@ -60,7 +60,7 @@ struct ScaledProduct {
   LF_CONST int kTraits = kScaled;
 
   using Plain = Product<V, I, F>;
-  static LF_FN State of_plain(F product) { return {product, I{}}; }
+  static LF_FN State of_plain(F product) { return normalised(product, I{}); }
 
   // Scaling by a power of two is exact, and leaves zero, infinity and NaN as they are.
   static LF_FN State normalised(F x, I exponent) {

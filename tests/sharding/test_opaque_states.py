@@ -85,6 +85,15 @@ def test_a_cumsum_does_not_move_at_a_border_that_a_zero_follows(backend, dim):
     assert torch.equal(sums[699], sums[701])
 
 
+@pytest.mark.parametrize("place", [3, 7, 15])
+@pytest.mark.parametrize(("head", "power"), [(1e30, 120), (1e-44, -120)])
+def test_a_product_keeps_its_range_after_a_head_at_the_end_of_a_vector(place, head, power):
+    x = torch.ones(1, sum(LENGTHS))
+    x[0, place], x[0, place + 1 : place + 9], x[0, 32:40] = head, 2.0**power, 2.0**-power
+    shards = by_steps("cumprod", [x], reset=torch.arange(x.shape[1])[None] == place)
+    assert shards[0][0][0, -1] == shards[-1][0][0, -1] == x[0, place]
+
+
 def test_the_states_of_another_call_are_refused():
     x = torch.ones(4, 3)
     gathered = [part[None] for part in ops._fold_var(x, [0], summarises=False)]
