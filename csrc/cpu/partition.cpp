@@ -153,7 +153,7 @@ void Partition::choose_groups() {
       std::clamp<i64>(problem.lines() * length / kElementsPerThread, 1, thread_count()));
 
   const i64 states = GroupStates::kBytes / kernels.state_bytes;
-  // The loops widen complex64 initial values and states.
+  // The loops widen complex64 initial and final values.
   const bool complex = plan::part_of(kernels.dtype[kInitial]) != kernels.dtype[kInitial];
   const int bytes = std::max({plan::size_of(kernels.dtype[problem.lead]),
                               plan::size_of(problem.dtype[problem.lead]), complex ? 16 : 4});

@@ -51,7 +51,7 @@ struct End {
 // An operand that carries a fold from one call to another: `kInitial` or `kFinal`. It holds a
 // value, which is lifted as if it were the fold's first element.
 template <class C, class P>
-struct Carry {
+struct EndState {
   using M = typename C::Monoid;
   using State = typename M::State;
   using Index = typename C::Index;
@@ -72,7 +72,7 @@ struct Carry {
 
 // An opaque operand holds the states themselves.
 template <class C, class T, Operand kOperand>
-struct Carry<C, Port<T, kOperand, kOpaque, 1>> {
+struct EndState<C, Port<T, kOperand, kOpaque, 1>> {
   using P = Port<T, kOperand, kOpaque, 1>;
   using M = typename C::Monoid;
   using State = typename M::State;
@@ -122,7 +122,7 @@ struct Ends {
 
   static LF_FN State initial(Buffers<C> buffers, LF_CONSTANT Args<C>& args, Index line,
                              Index segment) {
-    return Carry<C, typename C::Initial>::load(buffers, args, line, segment);
+    return EndState<C, typename C::Initial>::load(buffers, args, line, segment);
   }
 
   // Writes the results of N adjacent lines, from totals that include their initial values.
@@ -140,7 +140,7 @@ struct Ends {
     }
     End<C, typename C::First>::store(buffers, args, line, segment, first);
     End<C, typename C::Second>::store(buffers, args, line, segment, second);
-    Carry<C, typename C::Final>::store(buffers, args, line, segment, totals, first);
+    EndState<C, typename C::Final>::store(buffers, args, line, segment, totals, first);
   }
 };
 
@@ -154,7 +154,7 @@ struct MergeStates {
                           LF_SHARED Shared& /*shared*/, u32 tid, u32 block) {
     const Index line = static_cast<Index>(block) * C::kThreads + static_cast<Index>(tid);
     if (line >= args.geometry.lines) return;
-    const Array<typename C::Monoid::State, 1> total{{Carry<C, typename C::Input>::append(
+    const Array<typename C::Monoid::State, 1> total{{EndState<C, typename C::Input>::append(
         Ends<C>::initial(buffers, args, line, 0), buffers, args, line)}};
     Ends<C>::deliver(buffers, args, line, 0, total);
   }

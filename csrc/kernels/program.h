@@ -33,7 +33,7 @@ struct Ports {
   LF_CONST int kPack = Head::kPack;
 };
 
-// The port of a user's initial value or state, which has one 64-bit word for each field.
+// The port of a user's initial or final value, which has one 64-bit word for each field.
 template <class P>
 struct Packed {
   LF_CONST bool kPresent = P::kPresent;
@@ -84,7 +84,7 @@ struct Stage<C, Ports<Q...>, T> {
 };
 
 template <class C, class T, Operand kResult, Access kAccess, int N, class... Q>
-struct Host<C, Ports<Q...>, Port<T, kResult, kAccess, N>> {
+struct Lender<C, Ports<Q...>, Port<T, kResult, kAccess, N>> {
   LF_CONST int kIndex = kResult == kSecond && sizeof...(Q) > 1 ? 1 : 0;
   using Shared = typename Stage<C, Ports<Q...>>::Shared;
   using Type = Stage<C, typename Field<kIndex, Tuple<Q...>>::Type>;

@@ -17,12 +17,12 @@ struct Stages {
       Either<(M::kTraits & kIndexed) != 0, typename C::Index, typename C::Second::Type>;
   using None = Port<u8, kOffsets, kAbsent, 1>;
   using Input = Stage<C, typename C::Input>;
-  using FirstHost = Host<C, typename C::Input, typename C::First>;
-  using SecondHost = Host<C, typename C::Input, typename C::Second>;
+  using FirstLender = Lender<C, typename C::Input, typename C::First>;
+  using SecondLender = Lender<C, typename C::Input, typename C::Second>;
   using SeparateFirst = Stage<C, Either<C::kFirstInPlace, None, typename C::First>>;
   using SeparateSecond = Stage<C, Either<C::kSecondInPlace, None, typename C::Second>, SecondSlot>;
-  using First = Either<C::kFirstInPlace, typename FirstHost::Type, SeparateFirst>;
-  using Second = Either<C::kSecondInPlace, typename SecondHost::Type, SeparateSecond>;
+  using First = Either<C::kFirstInPlace, typename FirstLender::Type, SeparateFirst>;
+  using Second = Either<C::kSecondInPlace, typename SecondLender::Type, SeparateSecond>;
 
   typename Input::Shared input;
   typename Stage<C, typename C::Flags>::Shared flags;
@@ -31,12 +31,12 @@ struct Stages {
 
   static LF_FN LF_SHARED typename First::Shared& first(LF_SHARED Stages& s) {
     using Pointer = LF_SHARED typename First::Shared*;
-    return C::kFirstInPlace ? *reinterpret_cast<Pointer>(&FirstHost::of(s.input))
+    return C::kFirstInPlace ? *reinterpret_cast<Pointer>(&FirstLender::of(s.input))
                             : *reinterpret_cast<Pointer>(&s.separate_first);
   }
   static LF_FN LF_SHARED typename Second::Shared& second(LF_SHARED Stages& s) {
     using Pointer = LF_SHARED typename Second::Shared*;
-    return C::kSecondInPlace ? *reinterpret_cast<Pointer>(&SecondHost::of(s.input))
+    return C::kSecondInPlace ? *reinterpret_cast<Pointer>(&SecondLender::of(s.input))
                              : *reinterpret_cast<Pointer>(&s.separate_second);
   }
 

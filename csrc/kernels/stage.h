@@ -71,9 +71,9 @@ struct Stage {
   }
 };
 
-// The stage of the input P, which the result R may overwrite.
+// The stage that the input P may lend to the result R.
 template <class C, class P, class R>
-struct Host {
+struct Lender {
   using Type = Stage<C, P>;
   static LF_FN LF_SHARED typename Type::Shared& of(LF_SHARED typename Type::Shared& stage) {
     return stage;

@@ -32,7 +32,7 @@ struct CountTo<0, k...> {
   using Type = Indices<k...>;
 };
 
-// Numbers, initial values and states travel as one 64-bit word for each field.
+// Numbers, and initial and final values, travel as one 64-bit word for each field.
 template <class... T>
 struct Types {
   LF_CONST int kCount = sizeof...(T);

@@ -104,7 +104,7 @@ void differentiating_kernel(const Invocation& invoked) {
   Point point{{variables[0], variables[1], variables[2]},
               or_undefined(request.flags),
               or_undefined(request.offsets),
-              or_undefined(request.weight),
+              or_undefined(request.third),
               {}};
   redispatch(handle, keys, stack);
   variable_list results;

@@ -73,8 +73,7 @@ i64 bits_of(const at::Scalar& number, plan::Dtype dtype) {
                                        : std::bit_cast<i32>(static_cast<float>(number.toDouble()));
 }
 
-// A view of field k of each packed initial value or state. A float32 takes the low half of its
-// word.
+// A view of field k of each packed initial or final value. A float32 takes the low half of a word.
 Tensor field_of(const Tensor& first_words, size_t k, at::ScalarType type) {
   const Tensor words =
       first_words.as_strided(first_words.sizes(), first_words.strides(), static_cast<int64_t>(k));
@@ -103,7 +102,7 @@ class Binding {
                        ? keep(request.input.to(element_))
                        : request.input);
     }
-    if (request.gain != nullptr) bind_recurrence(*request.gain, request.weight);
+    if (request.gain != nullptr) bind_recurrence(*request.gain, request.third);
     if (request.flags != nullptr) bind(kFlags, *request.flags);
     if (request.options.ignore_nan && request.input.is_floating_point() && !problem_.ignores_nan) {
       // No kernel would see the NaN once it is cast.
@@ -260,7 +259,7 @@ class Binding {
     bind(kInitial, words);
   }
 
-  // The first of each initial value's or state's words, which are all zero.
+  // The first of each initial or final value's words, which are all zero.
   Tensor make_words() const {
     const Request& request = call_.request;
     at::DimVector shape = call_.end_shape(request.input.sizes(), call_.segments);
@@ -273,14 +272,14 @@ class Binding {
   void choose_lead(at::TensorList inputs) {
     const int64_t rank = call_.request.input.dim();
     const int64_t trailing = rank - std::countr_zero(call_.folded.to_ullong());
-    const auto weight = [&](const Tensor& x) {
-      std::array<int64_t, 3> weight{0, x.element_size(), 0};
+    const auto priority = [&](const Tensor& x) {
+      std::array<int64_t, 3> score{0, x.element_size(), 0};
       for (int64_t d = 0; d < rank; ++d)
-        weight[d < trailing ? 0 : 2] += stride_from_end(x, d) != 0 ? 1 : 0;
-      return weight;
+        score[d < trailing ? 0 : 2] += stride_from_end(x, d) != 0 ? 1 : 0;
+      return score;
     };
     problem_.lead = plan::input_operand(
-        static_cast<int>(std::ranges::max_element(inputs, {}, weight) - inputs.begin()));
+        static_cast<int>(std::ranges::max_element(inputs, {}, priority) - inputs.begin()));
   }
 
   // A kernel's source names every operand, so each needs a type that its code compiles with.

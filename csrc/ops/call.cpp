@@ -40,7 +40,7 @@ std::optional<at::ScalarType> unsupported_dtype(const Operator& op, const Reques
            (op.fold == Fold::kNansum && at::isFloatingType(input) && !at::isFloatingType(type));
   };
   if (lacks(input)) return input;
-  for (const at::Tensor* extra : {request.gain, request.weight, request.initial}) {
+  for (const at::Tensor* extra : {request.gain, request.third, request.initial}) {
     if (extra != nullptr && !find_dtype(extra->scalar_type())) return extra->scalar_type();
   }
   if (const auto dtype = requested_dtype(op, request); dtype && lacks_cast_to(*dtype)) return dtype;
@@ -158,7 +158,7 @@ void Call::check_options() const {
   };
   const at::IntArrayRef sizes = request.input.sizes();
   if (request.gain != nullptr) check(*request.gain, "a", sizes, true);
-  if (request.weight != nullptr) check(*request.weight, "weight", sizes, false);
+  if (request.third != nullptr) check(*request.third, "weight", sizes, false);
   if (request.offsets != nullptr)
     check(*request.offsets, "offsets", request.offsets->sizes(), false);
   if (request.flags != nullptr) {

@@ -43,7 +43,7 @@ struct Call {
   // The dtypes of the states that follow the results.
   c10::SmallVector<at::ScalarType, 2> state_dtypes(bool widens) const;
 
-  // The shape of a reduction's results, and of a scan's initial values and states. `segments`
+  // The shape of a reduction's results, and of a scan's initial and final values. `segments`
   // counts only with offsets.
   template <class Size>
   c10::SmallVector<Size, at::kDimVectorStaticSize> end_shape(c10::ArrayRef<Size> sizes,

@@ -29,7 +29,7 @@ void check_storages(const Call& call) {
   const Request& request = call.request;
   for (const auto& [x, name] : {std::pair{&request.input, "the input"},
                                 {request.gain, "a"},
-                                {request.weight, "weight"},
+                                {request.third, "weight"},
                                 {request.flags, call.flags_name()},
                                 {request.initial, "initial"},
                                 {request.offsets, "offsets"}}) {

@@ -23,9 +23,6 @@ constexpr size_t kSlots = 5;
 using Slots = std::array<Tensor, kSlots>;
 using Mask = std::array<bool, kSlots>;
 
-constexpr std::array kOptions{&Options::reverse, &Options::exclusive, &Options::include_initial,
-                              &Options::return_state, &Options::ignore_nan};
-
 bool any_defined(at::TensorList tensors) { return std::ranges::any_of(tensors, &Tensor::defined); }
 bool has_steps(const Slots& x) { return any_defined({x.data(), kVariables}); }
 bool has_gradients(const Slots& x) { return any_defined(at::TensorList(x).slice(kVariables)); }
@@ -71,8 +68,8 @@ struct Site {
     push(values);
     push(changes);
     push({flags, offsets});
-    std::array<bool, kOptions.size()> options{};
-    for (size_t k = 0; k < options.size(); ++k) options[k] = call.options.*kOptions[k];
+    std::array<bool, std::size(kOptions)> options{};
+    for (size_t k = 0; k < options.size(); ++k) options[k] = call.options.*kOptions[k].second;
     torch::jit::push(stack, call.op.name, call.op.overload, at::IntArrayRef(call.dims),
                      call.keepdim, call.correction, call.order, call.cast, options, wanted);
     handle.callBoxed(stack);
@@ -160,8 +157,8 @@ Arguments read(const Stack& stack) {
                   .dtype = rest[8].toOptional<at::ScalarType>(),
                   .correction = rest[6].toDouble(),
                   .order = rest[7].toDouble()};
-  const auto options = rest[9].to<std::array<bool, kOptions.size()>>();
-  for (size_t k = 0; k < options.size(); ++k) request.options.*kOptions[k] = options[k];
+  const auto options = rest[9].to<std::array<bool, std::size(kOptions)>>();
+  for (size_t k = 0; k < options.size(); ++k) request.options.*kOptions[k].second = options[k];
   const Linearisation call(*op, request);
   TORCH_CHECK_VALUE(call.has_any_slopes() || !op->is_scan(), "_derivatives(): does not serve ",
                     op->name);

@@ -16,7 +16,7 @@ constexpr const char* kScan = "Tensor self, int? dim=None";
 constexpr const char* kTypedScan = "Tensor self, int? dim=None, *, ScalarType? dtype=None";
 constexpr const char* kValuesScan = "Tensor self, int? dim=None, *, bool indices";
 constexpr const char* kGatedScan = "Tensor a, Tensor b, int? dim=None";
-constexpr const char* kWeightedScan = "Tensor a, Tensor b, Tensor weight, int dim";
+constexpr const char* kAdjointScan = "Tensor a, Tensor b, Tensor weight, int dim";
 constexpr const char* kScaledScan = "Tensor a, Tensor b, int dim, Tensor? weight=None";
 constexpr const char* kDims = "Tensor self, int[1]? dim=None, bool keepdim=False";
 constexpr const char* kGivenDims = "Tensor self, int[1] dim, bool keepdim=False";
@@ -61,7 +61,7 @@ std::span<const Operator> operators() {
       // From the gradient of a recurrence's result to that of b and, given the result, that of a.
       {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kGatedScan,
        .swaps = {}, .of_nothing = 0, .takes_complex = true, .differentiable = false},
-      {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kWeightedScan,
+      {.name = "_adjoint", .fold = Fold::kAdjoint, .typing = kGated, .arguments = kAdjointScan,
        .swaps = {}, .overload = "weighted", .returns = Returns::kBoth, .of_nothing = 0,
        .takes_complex = true, .differentiable = false},
       // The same two with exponents apart. See monoids/unbounded.h.

@@ -18,7 +18,7 @@ Signature::Signature(const c10::FunctionSchema& schema)
       order(schema.argumentIndexWithName("ord")),
       input(schema.argumentIndexWithName("b").value_or(0)),
       gain(schema.argumentIndexWithName("a")),
-      weight(schema.argumentIndexWithName("weight")),
+      third(schema.argumentIndexWithName("weight")),
       flags(
           schema.argumentIndexWithName(schema.argumentIndexWithName("reset") ? "reset" : "where")),
       initial(schema.argumentIndexWithName("initial")),
@@ -27,11 +27,7 @@ Signature::Signature(const c10::FunctionSchema& schema)
       is_shard(schema.argumentIndexWithName("summarises") || schema.argumentIndexWithName("place")),
       gathered(schema.argumentIndexWithName("gathered")) {
   if (indices && schema.arguments()[*indices].type() != c10::BoolType::get()) indices.reset();
-  for (const auto& [name, option] : {std::pair{"reverse", &Options::reverse},
-                                     {"exclusive", &Options::exclusive},
-                                     {"include_initial", &Options::include_initial},
-                                     {"return_state", &Options::return_state},
-                                     {"ignore_nan", &Options::ignore_nan}}) {
+  for (const auto& [name, option] : kOptions) {
     if (const auto index = schema.argumentIndexWithName(name)) options.emplace_back(*index, option);
   }
   for (size_t index = 0; index < count; ++index) {
@@ -69,7 +65,7 @@ Request Signature::read(const torch::jit::Stack& stack) const {
     return value != nullptr && value->toTensor().defined() ? &value->toTensor() : nullptr;
   };
   request.gain = tensor(gain);
-  request.weight = tensor(weight);
+  request.third = tensor(third);
   request.flags = tensor(flags);
   request.initial = tensor(initial);
   request.offsets = tensor(offsets);

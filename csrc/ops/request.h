@@ -22,6 +22,12 @@ struct Options {
   bool return_state = false;
   bool ignore_nan = false;
 };
+inline constexpr std::pair<const char*, bool Options::*> kOptions[] = {
+    {"reverse", &Options::reverse},
+    {"exclusive", &Options::exclusive},
+    {"include_initial", &Options::include_initial},
+    {"return_state", &Options::return_state},
+    {"ignore_nan", &Options::ignore_nan}};
 
 // A user's program, and what it is applied to.
 struct Application {
@@ -46,7 +52,7 @@ struct Request {
 
   Options options{};
   const at::Tensor* gain = nullptr;
-  const at::Tensor* weight = nullptr;
+  const at::Tensor* third = nullptr;  // of the recurrences that serve derivatives
   const at::Tensor* flags = nullptr;  // `reset` or `where`
   const at::Tensor* initial = nullptr;
   const at::Tensor* offsets = nullptr;
@@ -63,9 +69,7 @@ struct Request {
     return application == nullptr || application->initials.empty() ? initial
                                                                    : &application->initials[k];
   }
-  std::array<const at::Tensor*, 5> extras() const {
-    return {gain, weight, flags, initial, offsets};
-  }
+  std::array<const at::Tensor*, 5> extras() const { return {gain, third, flags, initial, offsets}; }
   // Whether some of a reduction's elements may be left out of a result.
   bool selects() const { return flags != nullptr || offsets != nullptr || options.ignore_nan; }
 };
@@ -91,7 +95,7 @@ struct Signature {
   std::optional<int> order;
   int input;
   std::optional<int> gain;
-  std::optional<int> weight;
+  std::optional<int> third;
   std::optional<int> flags;
   std::optional<int> initial;
   std::optional<int> offsets;

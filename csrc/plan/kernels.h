@@ -49,8 +49,8 @@ struct KernelSpec {
   Image image = kDense;
   int staged_lines = 1;
   bool transposes = false;
-  bool first_in_place = false;   // whether the first result overwrites the input's stage
-  bool second_in_place = false;  // whether a built-in second result overwrites the second input's
+  bool first_in_place = false;   // whether the first result overwrites the first input's stage
+  bool second_in_place = false;  // likewise the second result, for a built-in monoid
 
   int threads = 0;
   int resident = 2;       // blocks that the compiler must leave registers for on a multiprocessor

@@ -107,7 +107,7 @@ void size_scratch(Plan& plan, const KernelSpec& main, const Problem& problem, co
 
 void check_rank(const Problem& problem) {
   // All built-in folds have the limit of an adjoint, so that no backward pass is refused.
-  const size_t operands = operands_of(problem.program, kThird + 1).size();
+  const size_t operands = operands_of(problem.program, /*inputs=*/3).size();
   if (operands + 1 + argument_words(problem, operands) > kParameterWords) {
     throw std::length_error(
         "the tensors have more dims that cannot be merged than a GPU kernel takes");

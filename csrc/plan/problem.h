@@ -112,8 +112,8 @@ struct Problem {
   bool reverse = false;  // strides are not negated for it
   bool exclusive = false;
   bool ignores_nan = false;
-  // The number of segments that offsets give. Initial values, states and a reduction's results then
-  // have one element for each segment, `segment_stride` apart.
+  // The number of segments that offsets give. Initial and final values, and a reduction's results,
+  // then have one element for each segment, `segment_stride` apart.
   i64 segments = 0;
   PerOperand<i64> segment_stride{};
 

@@ -41,8 +41,8 @@ class Tiler {
   bool shape() {
     choose_image();
     for (const Operand operand : problem_.operands()) choose_staging(operand);
-    spec_.first_in_place = fits_host(kFirst);
-    spec_.second_in_place = problem_.zips() && fits_host(kSecond);
+    spec_.first_in_place = fits_lender(kFirst);
+    spec_.second_in_place = problem_.zips() && fits_lender(kSecond);
     choose_run();
     choose_rounds();
     choose_batch();
@@ -65,12 +65,12 @@ class Tiler {
     return operand == kSecond && !is_own(problem_.fold) ? spec_.second_in_place
                                                         : spec_.first_in_place;
   }
-  // Result k may share the stage of input k.
-  static Operand host(Operand result) {
+  // Input k may lend its stage to result k.
+  static Operand lender(Operand result) {
     return input_operand(result < kMoreResults ? result - kFirst : result - kMoreResults + 2);
   }
-  bool fits_host(Operand result) const {
-    return is_staged(result) && is_staged(host(result)) && size(result) == size(host(result));
+  bool fits_lender(Operand result) const {
+    return is_staged(result) && is_staged(lender(result)) && size(result) == size(lender(result));
   }
   // A user's map may keep all of its inputs in registers, so more inputs make a batch shorter.
   int batch_of(int elements) const {
@@ -113,10 +113,11 @@ class Tiler {
       access = kImmediate;
     } else if (optional && along == 0 && problem_.axis.rank() == 1) {
       access = kConstant;
-    } else if (direct && (optional ? across == 0
-                                   : is_result(operand) && across == 1 &&
-                                         size(operand) != size(is_own(problem_.fold) ? host(operand)
-                                                                                     : kInput))) {
+    } else if (direct &&
+               (optional ? across == 0
+                         : is_result(operand) && across == 1 &&
+                               size(operand) !=
+                                   size(is_own(problem_.fold) ? lender(operand) : kInput))) {
       access = kDirect;
     }
     spec_.transposes |= wide && access == kAlong;
@@ -291,7 +292,7 @@ class Tiler {
       const auto aligned = [&](Operand input) {
         return is_dense(problem_, input) && phase(problem_, input) == phase(problem_, operand);
       };
-      if (is_in_place(operand) && !aligned(host(operand))) pack = 1;
+      if (is_in_place(operand) && !aligned(lender(operand))) pack = 1;
     } else {
       pack = 1;
     }

@@ -41,7 +41,7 @@ struct Input {
   static constexpr void describe(Kernels& table) { table.dtype[kInput] = plan::kDtypeOf<T>; }
 };
 
-// One row of the results of folding elements T. It also loads initial values and stores states.
+// One row of the results of folding elements T. It also loads initial values and stores final ones.
 template <class M, class T>
 struct Output {
   using V = typename M::Value;
@@ -50,9 +50,9 @@ struct Output {
   using First =
       Either<std::is_same_v<Scalar<V>, u64>, i64, Either<Parts<Result>::kCount == 2, T, Part<T>>>;
   using Second = Either<(M::kTraits & kIndexed) != 0, i64, First>;
-  // Initial values and a scan's states are stored unrounded.
+  // Initial and final values are stored unrounded.
   using Lane = Either<std::is_same_v<Scalar<V>, u64>, i64, Scalar<V>>;
-  using Carry = Either<Parts<V>::kCount == 2, Pair<Lane>, Lane>;
+  using Unrounded = Either<Parts<V>::kCount == 2, Pair<Lane>, Lane>;
 
   First* first;
   Second* second;
@@ -71,16 +71,16 @@ struct Output {
   }
 
   LF_FN static V load_initial(const Plane& plane, i64 layer, i64 offset, auto lanes) {
-    return load<V>(row_of<Carry>(plane, layer, 0) + offset, lanes);
+    return load<V>(row_of<Unrounded>(plane, layer, 0) + offset, lanes);
   }
   LF_FN static void store_final(const Plane& plane, i64 layer, i64 offset, auto x, auto lanes) {
-    store(row_of<Carry>(plane, layer, 0) + offset, x, lanes);
+    store(row_of<Unrounded>(plane, layer, 0) + offset, x, lanes);
   }
 
   static constexpr void describe(Kernels& table) {
     table.dtype[kFirst] = plan::kDtypeOf<First>;
     table.dtype[kSecond] = plan::kDtypeOf<Second>;
-    table.dtype[kInitial] = table.dtype[kFinal] = plan::kDtypeOf<Carry>;
+    table.dtype[kInitial] = table.dtype[kFinal] = plan::kDtypeOf<Unrounded>;
   }
 };
 
