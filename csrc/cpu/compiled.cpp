@@ -30,8 +30,11 @@ struct Spec {
   auto operator<=>(const Spec&) const = default;
 };
 
-// A bit for each input that is the same all along a dim.
-u32 broadcast_over(const plan::Problem& problem, const plan::Dim& dim) {
+// A bit for each input that is the same all along the innermost of the dims. A merge reads no
+// inputs, and a problem has no dims yet when it is asked for the layout of its states.
+u32 broadcast_over(const plan::Problem& problem, const plan::Dims& dims) {
+  if (problem.merges() || dims.rank() == 0) return 0;
+  const plan::Dim& dim = dims.back();
   u32 mask = 0;
   for (int k = 0; k < problem.inputs; ++k) {
     if (dim.size > 1 && dim.stride[plan::input_operand(k)] == 0) mask |= 1U << k;
@@ -104,8 +107,8 @@ const Kernels& program_kernels(const plan::Problem& problem, plan::Dtype held, b
                   problem.element,
                   held,
                   wrapped,
-                  gathered ? 0 : broadcast_over(problem, problem.axis.back()),
-                  broadcast_over(problem, problem.kept.back())};
+                  gathered ? 0 : broadcast_over(problem, problem.axis),
+                  broadcast_over(problem, problem.kept)};
   return *loaded.get(spec, [&] { return load(spec); });
 }
 
