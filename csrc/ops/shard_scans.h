@@ -99,9 +99,9 @@ inline Variables gradients_of_shard_sum(const Linearisation& given, const Point&
   const auto whole_of = [&](const Split& x) {
     return part.is_complex() ? at::view_as_complex(rounded(x)) : rounded(x).squeeze(-1);
   };
-  Tensors own{part, has_reset(call, point, part)};
-  if (rest.defined()) own.append({point.values.initial, rest});
-  std::vector<Tensor> all = call.shards.exchange(own);
+  Tensors sent{part, has_reset(call, point, part)};
+  if (rest.defined()) sent.append({point.values.initial, rest});
+  std::vector<Tensor> all = call.shards.exchange(sent);
   std::ranges::transform(all, all.begin(), parts_of);
   const Split parts{all[0], at::zeros_like(all[0])};
   const Split slopes = rest.defined() ? slopes_of_log_sums(all[2], all[3])
@@ -184,9 +184,10 @@ class ShardProduct final : RunningProduct {
     return doubtful.any().item<bool>() ? picked(doubtful.unsqueeze(dim_), sure(), quick) : quick;
   }
 
-  // The CPU carries float32 in float64.
   at::ScalarType seed_type() const {
-    return point_.results[0].element_size() > 2 ? at::promoteTypes(dtype_, at::kDouble) : dtype_;
+    Request request{point_.results[0]};
+    request.gain = &request.input;
+    return Call(call_.op, request).accumulator(/*widens=*/true);
   }
 
   // The lines where an end leaves the range of a seed, unless it is too small to count even when it

@@ -14,7 +14,9 @@ namespace lanefold::ops {
 class ShardSlopes final : public AnySlopes {
  public:
   ShardSlopes(const Linearisation& call, const Point& point, at::TensorList gradients)
-      : AnySlopes(call, point, gradients, 0) {
+      : AnySlopes(call, point, gradients, 0),
+        reads_moments_(reads_ && call.fold == Fold::kMoments &&
+                       point.results[0].element_size() > 2) {
     // These two quick ways need only the result, if that has not been rounded to 16 bits.
     reads_ &= (call.fold == Fold::kProd || call.fold == Fold::kNorm2) &&
               point.results[0].element_size() > 2;
@@ -24,7 +26,7 @@ class ShardSlopes final : public AnySlopes {
     switch (call_.fold) {
       case Fold::kProd: {
         const Split product = product_apart(x_, call_.dims, {});
-        return {product.fraction, product.exponent};
+        return {product.fraction, product.exponent, y(0).isnan()};
       }
       case Fold::kNorm2:
         return {reduce("vector_norm", x_, {{"ord", kInfinity}}),
@@ -38,6 +40,20 @@ class ShardSlopes final : public AnySlopes {
   }
 
  protected:
+  // This is `quick_moments`, with the mean and its rounding error from the merged state.
+  Tensor input_gradient(const Tensor& g) const override {
+    const auto is_safe = [](auto y, auto g) {
+      return is_moderate<2>(y) && (g == 0 || is_moderate<4>(g));
+    };
+    if (!reads_moments_ || doubts(y(0), g, is_safe).defined()) return AnySlopes::input_gradient(g);
+    const auto [unit, pivot, offset, squares] = moments_in(point_.results.back());
+    const Tensor mean = ((pivot + offset) * unit).to(x_);
+    const Tensor error = (pivot * unit - mean + offset * unit).to(x_);
+    const Tensor slope = call_.op.variant ? g / (freedom() * y(0)) : g * (2 / freedom());
+    Tensor gradient = difference(x_, with_dims(mean));
+    return at::addcmul_out(gradient, with_dims(error) * -slope, gradient, slope);
+  }
+
   Slope slope() const override {
     switch (call_.fold) {
       case Fold::kProd: return {product_of_others() * product_of_shards(call_.shards.place)};
@@ -64,7 +80,10 @@ class ShardSlopes final : public AnySlopes {
 
   Tensor times_initial_slope(const Tensor& change) const override {
     if (call_.fold != Fold::kProd) return AnySlopes::times_initial_slope(change);
-    return rounded(split(change) * product_of_shards(-1));
+    // This slope is the product of all elements, in which a zero stops no infinity or NaN.
+    const Tensor is_nan =
+        over_shards("any", summaries_[2]) | over_shards("prod", summaries_[0]).isnan();
+    return rounded(split(change) * product_of_shards(-1)).masked_fill(is_nan & (change != 0), NAN);
   }
 
   Shares shares() const override {
@@ -89,6 +108,8 @@ class ShardSlopes final : public AnySlopes {
     const Tensor exponent = running.exponent[-1] + over_shards("sum", exponents);
     return {running.fraction[-1].to(x_), exponent.to(at::real(x_))};
   }
+
+  bool reads_moments_;
 };
 
 }  // namespace lanefold::ops

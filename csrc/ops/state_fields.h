@@ -37,14 +37,21 @@ inline std::array<at::Tensor, 2> log_sum_in(const at::Tensor& state) {
           1 + others.clamp_min(0) * std::ldexp(1.0, -lift)};
 }
 
+// `product_apart` reads each part of the fraction, and then a 64-bit exponent.
+using RealProductState = ScaledProduct<float, i64, false>::State;
+using ComplexProductState = ComplexProduct<double, i64, Twofold<double>>::State;
+static_assert(offsetof(RealProductState, fraction) == 0 &&
+              offsetof(RealProductState, exponent) == 8);
+static_assert(offsetof(ComplexProductState, real.high) == 0 &&
+              offsetof(ComplexProductState, imaginary.high) == 16 &&
+              offsetof(ComplexProductState, exponent) == 32);
+
 // The product over `dims`, which stay as dims of size 1, with no end to its range. A zero stops an
 // infinity or a NaN. The parts of x have 32 bits or more, and `where` may be undefined.
 inline Split product_apart(const at::Tensor& x, at::IntArrayRef dims, const at::Tensor& where) {
   const Keywords keywords{
       {"dim", dims}, {"keepdim", true}, {"where", where}, {"summarises", false}};
   const at::Tensor state = call_op("_fold_prod", "", {x}, keywords)[kStates];
-  // `ScaledProduct` and `ComplexProduct` have each part of the fraction, and then a 64-bit
-  // exponent.
   const bool twofold =
       runs_on_host(x.device()) && at::toRealValueType(x.scalar_type()) == at::kDouble;
   const auto part = [&](int64_t k) {

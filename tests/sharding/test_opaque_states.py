@@ -1,5 +1,7 @@
 """Shards that are folded to opaque states and merged give the whole result, on every back end."""
 
+import math
+
 import lanefold
 import pytest
 import torch
@@ -83,6 +85,16 @@ def test_a_cumsum_does_not_move_at_a_border_that_a_zero_follows(backend, dim):
     sums = torch.cat([results[0] for results in by_steps("cumsum", [x], dim)], dim).movedim(dim, 0)
     assert (sums.diff(dim=0) >= 0).all()
     assert torch.equal(sums[699], sums[701])
+
+
+@pytest.mark.parametrize("other", [math.nan, math.inf, 2])
+@pytest.mark.parametrize("place", [1, 900])
+def test_a_zero_stops_no_nan_in_the_gradient_of_a_products_initial_value(other, place):
+    x, initial = torch.ones(1, sum(LENGTHS)), torch.ones(1, requires_grad=True)
+    x[0, 0], x[0, place] = 0, other
+    [found] = torch.autograd.grad(by_steps("prod", [x], initial=initial)[0], initial)
+    [expected] = torch.autograd.grad(lanefold.prod(x, 1, initial=initial), initial)
+    torch.testing.assert_close([found, found], [expected, x.prod(1)], equal_nan=True)
 
 
 def test_the_states_of_another_call_are_refused():
