@@ -156,6 +156,9 @@ class Binding {
       if (problem_.follows_axis(operand)) drop(operand);
     }
     problem_.opaque |= 1U << kInput;
+    problem_.lead = kInput;
+    // A merge maps nothing, but on the CPU a program decides how wide the states are.
+    if (!runs_on_host(call_.request.input.device())) problem_.program = nullptr;
     const auto [shape, options] = form_of_states();
     const int64_t count = states.defined() ? states.size(0) : 0;
     TORCH_CHECK(count == 0 || (states.sizes().slice(1) == at::IntArrayRef(shape) &&

@@ -8,6 +8,7 @@
 #include "jit/table_mutex.h"
 #include "ops/devices.h"
 #include "ops/execute.h"
+#include "ops/shards.h"
 
 namespace lanefold::ops {
 namespace {
@@ -113,14 +114,16 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   request.dtype = (next++)->toOptional<at::ScalarType>();
   request.correction = (next++)->toDouble();
   request.order = (next++)->toDouble();
-  const bool has_outs = next != arguments.end();
+  request.is_shard = handle.schema().overload_name() == "shard";
+  if (request.is_shard && !next->isNone()) request.gathered = next;
+  const bool has_outs = !request.is_shard && next != arguments.end();
   const std::vector<Tensor> outs = has_outs ? next->toTensorVector() : std::vector<Tensor>();
   for (const Tensor& out : outs) request.outs.push_back(&out);
 
   const bool own = op.typing == Typing::kOwn;
   TORCH_CHECK(numbers.size() == program.numbers.size() &&
                   std::cmp_equal(identities.size(), program.results) &&
-                  own == (program.results > 0) &&
+                  own == (program.results > 0) && !(own && request.is_shard) &&
                   (initials.empty() || initials.size() == std::max<size_t>(program.results, 1)),
               op.name, "(): the arguments do not fit the program");
   if (!own && !initials.empty()) request.initial = initials.data();
@@ -128,7 +131,8 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
                                 own ? initials : at::TensorList()};
   request.application = &application;
 
-  const Tensors results = execute(Call(op, request));
+  const Call call(op, request);
+  const Tensors results = request.is_shard ? shard_step(call, /*summarises=*/false) : execute(call);
   torch::jit::drop(*stack, count);
   // The overload `out` returns only the states.
   stack->emplace_back(at::TensorList(results).slice(outs.size()).vec());
@@ -137,10 +141,13 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(lanefold, library) {
-  const std::string arguments = kRunArguments;
-  library.def(("_run_program" + arguments + ") -> Tensor[]").c_str(), {at::Tag::pt2_compliant_tag});
-  library.def(("_run_program.out" + arguments + ", Tensor(a!)[] out) -> Tensor[]").c_str());
-  for (const char* name : {"_run_program", "_run_program.out"}) {
+  const auto schema = [](const char* overload, const char* more) {
+    return c10::str("_run_program", overload, kRunArguments, more, ") -> Tensor[]");
+  };
+  library.def(schema("", "").c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(schema(".out", ", Tensor(a!)[] out").c_str());
+  library.def(schema(".shard", ", Tensor[]? gathered, int place=0, str[]? groups=None").c_str());
+  for (const char* name : {"_run_program", "_run_program.out", "_run_program.shard"}) {
     for (const Backend& backend : kBackends) {
       library.impl(name,
                    torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunction<run>()));

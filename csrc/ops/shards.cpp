@@ -22,34 +22,25 @@ Tensor state_without_data(const Call& call) {
   return input.new_empty(shape, at::toRealValueType(at::toOpMathType(call.element)));
 }
 
-// What a shard hands to the others.
-Tensors handed_over(const Call& call, const Tensors& results, const Tensor& state,
-                    bool summarises) {
-  const Request& request = call.request;
-  Tensors folded{state, state.new_full({}, call.length, at::kLong)};
-  if (summarises && !call.is_scan() && !at::isIntegralType(call.dtypes[0], /*includeBool=*/true)) {
-    const Tensor flags = request.flags != nullptr ? *request.flags : Tensor();
-    folded.append(summary_of(Linearisation(call.op, request),
-                             {{request.input, {}, {}}, flags, {}, {}, results}));
-  }
-  return folded;
-}
-
 // An infinity does not distribute over a sum. So where the merged carry of any shard of a
 // recurrence is not finite, each shard scans on from the one before it, as a serial loop would. A
 // GPU would have to wait to find those lines, and keeps the merged carries.
 Tensor carry_of_recurrence(const Call& call, const Shards& shards, const Tensor& states) {
   const Request& request = call.request;
-  const auto carry_of = [&](int64_t turn) { return merge_to_seed(call, states.slice(0, 0, turn)); };
-  Tensor carry = carry_of(shards.earlier());
+  Tensor carry = merge_to_seed(call, states.slice(0, 0, shards.earlier()));
   if (!runs_on_host(carry.device())) return carry;
-  // Only a reset makes a carry finite again.
-  Tensor finite = carry_of(shards.count() - 1).isfinite();
-  for (int64_t turn = 0; request.flags != nullptr && turn + 1 < shards.count(); ++turn)
-    finite.logical_and_(carry_of(turn).isfinite());
+  // Only a reset makes a carry finite again, so with none the last carry speaks for all.
+  const int64_t step = request.flags != nullptr ? 1 : shards.count() - 1;
+  Tensor finite = carry.new_ones({}, at::kBool);
+  Tensor running;
+  Request onward = request;
+  for (int64_t turn = 0; turn + 1 < shards.count(); turn += step, onward.initial = &running) {
+    running = merge_to_seed(Call(call.op, onward), states.slice(0, turn, turn + step));
+    finite = finite.logical_and(running.isfinite());
+  }
   if (finite.all().item<bool>()) return carry;
 
-  Tensor running = carry_of(0);
+  running = merge_to_seed(call, {});
   for (int64_t turn = 0; turn < shards.count(); ++turn) {
     if (turn == shards.earlier()) {
       carry = carry.where(finite, running);
@@ -63,7 +54,7 @@ Tensor carry_of_recurrence(const Call& call, const Shards& shards, const Tensor&
   return carry;
 }
 
-// Returns the merged state.
+// Returns the merged state, or for the recurrence its carry.
 Tensor merge_shards(const Call& call, const Tensors& results) {
   const Shards shards(call.request);
   const Tensor states = shards.in_order(shards.gathered.at(kStates));
@@ -72,56 +63,65 @@ Tensor merge_shards(const Call& call, const Tensors& results) {
     return merge_states(call, results, states,
                         reads_length ? shards.gathered.at(kLengths).sum().item<int64_t>() : 0);
   }
-  Tensor merged = merge_states(call, results, states.slice(0, 0, shards.earlier()), 0);
   if (call.fold != plan::Fold::kRecurrence) {
+    Tensor merged = merge_states(call, results, states.slice(0, 0, shards.earlier()), 0);
     scan_from_state(call, results, merged);
     return merged;
   }
   Request seeded = call.request;
-  const Tensor carry = carry_of_recurrence(call, shards, states);
+  Tensor carry = carry_of_recurrence(call, shards, states);
   seeded.initial = &carry;
   if (seeded.input.numel() > 0) fold(Call(call.op, seeded), results);
-  return merged;
+  return carry;
 }
 
 class ShardKernel final : public c10::OperatorKernel {
  public:
-  ShardKernel(const Operator& op, const c10::FunctionSchema& schema, bool has_data)
-      : op_(op), signature_(schema), has_data_(has_data) {}
+  ShardKernel(const Operator& op, const c10::FunctionSchema& schema)
+      : op_(op), signature_(schema) {}
 
   void operator()(const c10::OperatorHandle& /*handle*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
     const Request request = signature_.read(*stack);
-    TORCH_CHECK_NOT_IMPLEMENTED(request.offsets == nullptr && !request.options.include_initial,
-                                op_.name, "(): a shard takes neither offsets nor include_initial");
-    const Call call(op_, request);
-    if (has_data_) check_data(call);
-    Tensors results;
-    for (const at::ScalarType dtype : call.dtypes) {
-      results.push_back(has_data_ ? allocate(call.shape, dtype, request.input.device())
-                                  : request.input.new_empty(call.shape, dtype));
-    }
-
     const bool merges = request.gathered != nullptr;
-    const Tensor state = !has_data_ ? state_without_data(call)
-                         : merges   ? merge_shards(call, results)
-                                    : fold_to_state(call, results);
-    if (merges) {
-      results.push_back(state);
-      return signature_.answer(*stack, std::move(results));
-    }
-    const Tensors folded = handed_over(call, results, state, stack->back().toBool());
+    Tensors results = shard_step(Call(op_, request), !merges && stack->back().toBool());
+    if (merges) return signature_.answer(*stack, std::move(results));
     torch::jit::drop(*stack, signature_.count);
-    stack->emplace_back(at::TensorList(folded).vec());
+    stack->emplace_back(at::TensorList(results).vec());
   }
 
  private:
   const Operator& op_;
   Signature signature_;
-  bool has_data_;
 };
 
 }  // namespace
+
+Tensors shard_step(const Call& call, bool summarises) {
+  const Request& request = call.request;
+  TORCH_CHECK_NOT_IMPLEMENTED(request.offsets == nullptr && !request.options.include_initial,
+                              call.op.name,
+                              "(): a shard takes neither offsets nor include_initial");
+  const bool has_data = !request.input.is_meta();
+  if (has_data) check_data(call);
+  Tensors results;
+  for (const at::ScalarType dtype : call.dtypes) {
+    results.push_back(has_data ? allocate(call.shape, dtype, request.input.device())
+                               : request.input.new_empty(call.shape, dtype));
+  }
+  if (request.gathered != nullptr) {
+    results.push_back(has_data ? merge_shards(call, results) : state_without_data(call));
+    return results;
+  }
+  const Tensor state = has_data ? fold_to_state(call, results) : state_without_data(call);
+  Tensors folded{state, state.new_full({}, call.length, at::kLong)};
+  if (summarises && !call.is_scan() && !at::isIntegralType(call.dtypes[0], /*includeBool=*/true)) {
+    const Tensor flags = request.flags != nullptr ? *request.flags : Tensor();
+    folded.append(summary_of(Linearisation(call.op, request),
+                             {{request.input, {}, {}}, flags, {}, {}, results}));
+  }
+  return folded;
+}
 
 Shards::Shards(const Request& request) : reverse(request.options.reverse) {
   if (request.gathered == nullptr) return;
@@ -153,7 +153,7 @@ void define_shard_steps(torch::Library& library, const Operator& op,
     const c10::FunctionSchema schema = ending.cloneWithArguments(std::move(arguments));
     library.def(c10::FunctionSchema(schema));
     const auto implement = [&](c10::DispatchKey key) {
-      auto kernel = std::make_unique<ShardKernel>(op, schema, key != c10::DispatchKey::Meta);
+      auto kernel = std::make_unique<ShardKernel>(op, schema);
       library.impl(
           name.c_str(),
           torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));

@@ -4,14 +4,14 @@
 //   _fold_X(..., summarises)                 folds one shard, and returns a list of small tensors
 //   _merge_X(..., gathered, place, groups)   takes those of all shards, each stacked along dim 0
 //
-// The merge returns the results and then the merged state. A reduction's results are those of the
-// whole lines, and a scan's are those of the shard at `place`. Gradients are for that shard.
+// The merge returns the results and then the merged state, or the recurrence's carry. A reduction's
+// results are those of the whole lines, and a scan's are those of the shard at `place`. Gradients
+// are for that shard. `_run_program.shard` takes both steps for a reduction of a user's map.
 #pragma once
 
 #include <torch/library.h>
 
-#include "ops/operators.h"
-#include "ops/request.h"
+#include "ops/call.h"
 
 namespace lanefold::ops {
 
@@ -42,6 +42,9 @@ struct Shards {
   c10::IValue groups;  // the names of the process groups that hold the shards
   bool reverse;
 };
+
+// The merge if anything has been gathered, and else the fold.
+Tensors shard_step(const Call& call, bool summarises);
 
 void define_shard_steps(torch::Library& library, const Operator& op,
                         const c10::FunctionSchema& plain);
