@@ -1,6 +1,7 @@
 """lanefold's functions take DTensors, and exchange states only along a sharded dim."""
 
 import itertools
+from functools import partial
 
 import lanefold
 import pytest
@@ -8,8 +9,9 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from tests.support.monoids import RECURRENCE
 from tests.support.ranks import on_ranks
-from tests.support.shards import as_list, draw
+from tests.support.shards import as_list, draw, exchanges
 
 pytestmark = pytest.mark.slow
 
@@ -22,12 +24,6 @@ CALLS = {
     "all dims": lambda f, t: f.max(t["x"]),
     "sum": lambda f, t: f.sum(t["x"], 1, initial=t["seed"]),
 }
-
-
-def exchanges(function):
-    with torch.profiler.profile() as profiler:
-        result = function()
-    return result, sum(event.name.startswith("gloo:") for event in profiler.events())
 
 
 def layouts(mesh_shape):
@@ -66,6 +62,54 @@ def layouts(mesh_shape):
 @pytest.mark.parametrize("mesh_shape", [(3,), (2, 2)], ids=str)
 def test_every_placement(mesh_shape):
     on_ranks(3 if len(mesh_shape) == 1 else 4, layouts, mesh_shape)
+
+
+def own_operators(mesh_shape):
+    mesh = init_device_mesh("cpu", mesh_shape)
+    combine, identity = RECURRENCE.combine, RECURRENCE.identity
+    calls = {
+        "scan": lambda a, b, seed: lanefold.scan(
+            combine, (a, b), 1, identity=identity, initial=(1, seed)
+        ),
+        "reduce": lambda a, b, seed: lanefold.reduce(combine, (a, b), (0, 1), identity=identity),
+        "map": lambda a, b, seed: [
+            lanefold.map_reduce(torch.mul, "sum", a, b, dim=1, initial=seed)
+        ],
+    }
+    choices = itertools.product((Replicate(), Shard(0), Shard(1)), repeat=mesh.ndim)
+    for placements, (name, call) in itertools.product(choices, calls.items()):
+        whole = [draw(shape=shape).requires_grad_() for shape in ((4, 5), (4, 5), (4,))]
+        spread = [
+            distribute_tensor(t.detach(), mesh, given, src_data_rank=None).requires_grad_()
+            for t, given in zip(whole, (None, placements, None), strict=True)
+        ]
+        (found, count), expected = exchanges(partial(call, *spread)), call(*whole)
+        kept = [p if p == Shard(0) and name == "map" else Replicate() for p in placements]
+        assert found[-1].placements == (placements if name == "scan" else tuple(kept))
+        if name != "reduce":
+            assert count == placements.count(Shard(1))
+        found, weights = [r.full_tensor() for r in found], [*map(torch.randn_like, expected)]
+        gradients = torch.autograd.grad(found, spread, weights, allow_unused=True)
+        assert gradients[1].placements == placements
+        torch.testing.assert_close(
+            (found, [g if g is None else g.full_tensor() for g in gradients]),
+            (expected, torch.autograd.grad(expected, whole, weights, allow_unused=True)),
+            msg=lambda message, case=(name, placements): f"{case}: {message}",
+        )
+
+    b, plain = spread[1].detach(), whole[1].detach()
+    out = torch.empty_like(lanefold.sum(b, 1))
+    assert lanefold.map_reduce(torch.mul, "sum", plain, b, dim=1, out=out) is out
+    torch.testing.assert_close(out.full_tensor(), plain.square().sum(1))
+    with pytest.raises(RuntimeError, match="Expected out tensors to have dtypes"):
+        lanefold.scan(combine, (b, b), 1, identity=identity, out=(b.float(), b.float()))
+    with pytest.raises(NotImplementedError, match="return_state does not go with a sharded dim"):
+        lanefold.scan(combine, (b, b), 1, identity=identity, return_state=True)
+
+
+@pytest.mark.parametrize("mesh_shape", [(2,), (2, 2)], ids=str)
+def test_own_operators_in_every_placement(mesh_shape):
+    on_ranks(2 * len(mesh_shape), own_operators, mesh_shape)
 
 
 def details():

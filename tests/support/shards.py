@@ -66,6 +66,13 @@ def draw(dtype=torch.float64, shape=(3, 9, 2)):
     return (x / 2 if dtype.is_floating_point else x).to(dtype) + (0.5j if dtype.is_complex else 0)
 
 
+def exchanges(function):
+    """The function's result, and the number of collectives that it made."""
+    with torch.profiler.profile() as profiler:
+        result = function()
+    return result, sum(event.name.startswith("gloo:") for event in profiler.events())
+
+
 class as_on_a_gpu(TorchDispatchMode):
     """Under any mode, the derivatives take the paths that look at no value."""
 

@@ -17,6 +17,8 @@ from lanefold._programs.call import Call, Operands
 from lanefold._programs.expressions import Number, dumps
 from lanefold._programs.operators import fold
 from lanefold._programs.source import type_name
+from lanefold._sharding import own
+from lanefold._sharding.exchange import Ranks
 from lanefold._table import PUBLIC, reduction
 from lanefold._types import Dims
 
@@ -130,8 +132,22 @@ def _as_text(call: Call) -> tuple[Any, Any, str]:
     )
 
 
-def _fold(call: Call, operands: Operands, out: Tensors | None) -> Sequence[Tensor]:
+def _fold(
+    call: Call, operands: Operands, out: Tensors | None, ranks: Ranks | None
+) -> Sequence[Tensor]:
+    """`ranks` are those of `lanefold.distributed`."""
+    if ranks is not None:
+        return own.fold_across(ranks, call, operands)
     outs = None if out is None else tensors_of(out, "out")
+    for x in operands.inputs:
+        if type(x) is not Tensor and hasattr(x, "device_mesh"):
+            if torch.compiler.is_dynamo_compiling():
+                from lanefold._programs import under_compile
+
+                raise under_compile.Untraceable("own operators take DTensors outside the graph")
+            from lanefold._sharding import dtensors  # which is slow to import
+
+            return dtensors.fold_own(call, operands, outs)
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
     tensors = operands.inputs, operands.initial, operands.flags, operands.offsets
@@ -186,6 +202,7 @@ def scan(
     offsets: Tensor | None = None,
     return_state: bool = False,
     out: Tensors | None = None,
+    _ranks: Ranks | None = None,
 ) -> Any:
     """Running results of an associative `combine` along `dim`, shaped as `xs` is.
 
@@ -212,7 +229,7 @@ def scan(
         }
     count = len(inputs)
     call = Call("scan", function, None, numbers, identity, _dims(dim), False, options)
-    results = _fold(call, Operands(inputs, _initial(initial, count), reset, offsets), out)
+    results = _fold(call, Operands(inputs, _initial(initial, count), reset, offsets), out, _ranks)
     if not several:
         return tuple(results) if return_state else results[0]
     return (tuple(results[:count]), tuple(results[count:])) if return_state else tuple(results)
@@ -234,6 +251,7 @@ def reduce(
     ignore_nan: bool = False,
     offsets: Tensor | None = None,
     out: Tensors | None = None,
+    _ranks: Ranks | None = None,
 ) -> Any:
     """The fold of an associative `combine` over `dim`, in row-major order. See `scan`.
 
@@ -259,7 +277,9 @@ def reduce(
         inputs = [*inputs, where.expand(Operands(inputs).shape())]
     options = {"ignore_nan": True} if ignore_nan else {}
     call = Call("reduce", function, mapping, numbers, identity, _dims(dim), keepdim, options)
-    results = _fold(call, Operands(inputs, _initial(initial, len(fields)), None, offsets), out)
+    results = _fold(
+        call, Operands(inputs, _initial(initial, len(fields)), None, offsets), out, _ranks
+    )
     return tuple(results) if several else results[0]
 
 
@@ -275,6 +295,7 @@ def map_reduce(
     where: Tensor | None = None,
     offsets: Tensor | None = None,
     out: Tensors | None = None,
+    _ranks: Ranks | None = None,
     **options: Any,
 ) -> Any:
     """The built-in reduction `op` of ``fn(*xs)``, which is never stored.
@@ -300,4 +321,4 @@ def map_reduce(
     if out is not None:
         options = row.keywords_for(tensors_of(out, "out"), options)
     call = Call(row.key, None, function, numbers, (), _dims(dim), keepdim, options)
-    return row.packed(_fold(call, Operands(xs, _initial(initial, 1), where, offsets), out))
+    return row.packed(_fold(call, Operands(xs, _initial(initial, 1), where, offsets), out, _ranks))

@@ -8,13 +8,14 @@ count along the whole dim. The other keywords are those of ``lanefold.<name>``.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
+from lanefold import _own
 from lanefold._arguments import torch_arguments
 from lanefold._calls import as_tensor
-from lanefold._sharding import own
 from lanefold._sharding.exchange import Ranks
 from lanefold._sharding.folds import fold
 from lanefold._table import OPERATORS
@@ -43,6 +44,19 @@ class Sharded(Protocol[_Result]):
         """
 
 
+def _on_ranks(group: Any, check: bool, x: Any, work: Callable[[Ranks], Any]) -> Any:
+    """Does this rank's work on the shard `x`. If one rank fails before the exchange, all raise."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_on_ranks)(group, check, x, work)
+    ranks = Ranks([group], check)
+    try:
+        return work(ranks)
+    except Exception as error:
+        if isinstance(x, Tensor):
+            ranks.compare(x.device, error)
+        raise
+
+
 def _sharded(name: str) -> Any:
     rows = [row for row in OPERATORS.values() if row.name == name]
     keywords = {key for row in rows for key in row.keywords}
@@ -63,7 +77,7 @@ def _sharded(name: str) -> Any:
         # Of the rows that share a name, the first serves that takes all the arguments.
         row = next(row for row in rows if row.keywords >= {"dim", *options})
         dims = list(dim) if isinstance(dim, Sequence) and not row.is_scan else [dim]
-        return fold(row, Ranks([group], check), x, dims, options)
+        return _on_ranks(group, check, x, lambda ranks: fold(row, ranks, x, dims, options))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`lanefold.{name}` along a sharded dim. See `Sharded`."
@@ -114,6 +128,16 @@ def linear_recurrence(
     return _recurrence(b, dim, group=group, check=check, a=as_tensor(a), **options)
 
 
+def _of_own(
+    function: Any, args: Any, xs: Any, group: Any, check: bool, options: dict[str, Any]
+) -> Any:
+    if unknown := options.keys() & {"offsets", "include_initial", "return_state", "out"}:
+        name = function.__name__
+        raise TypeError(f"lanefold.distributed.{name} takes no keyword {unknown.pop()!r}")
+    x = _own.tensors_of(xs, "xs")[0]
+    return _on_ranks(group, check, x, lambda ranks: function(*args, **options, _ranks=ranks))
+
+
 @torch_arguments
 def scan(
     combine: Callable[[Any, Any], Any],
@@ -125,7 +149,7 @@ def scan(
     **options: Any,
 ) -> Any:
     """`lanefold.scan` along a sharded dim. It needs `identity`, as that does."""
-    return own.scan(Ranks([group], check), combine, xs, cast(int, dim), **options)
+    return _of_own(_own.scan, (combine, xs, dim), xs, group, check, options)
 
 
 @torch_arguments
@@ -139,5 +163,18 @@ def reduce(
     **options: Any,
 ) -> Any:
     """`lanefold.reduce` along a sharded dim. It needs `identity`, as that does."""
-    dims: Any = dim if isinstance(dim, Sequence) else [dim]
-    return own.reduce(Ranks([group], check), combine, xs, dims, **options)
+    return _of_own(_own.reduce, (combine, xs, dim), xs, group, check, options)
+
+
+@torch_arguments
+def map_reduce(
+    fn: Callable[..., Any],
+    op: str,
+    *xs: Tensor,
+    dim: Dims,
+    group: ProcessGroup | None = None,
+    check: bool = True,
+    **options: Any,
+) -> Any:
+    """`lanefold.map_reduce` along a sharded dim. `xs` broadcast to this rank's shard."""
+    return _of_own(_own.map_reduce, (fn, op, *xs), xs, group, check, options | {"dim": dim})

@@ -12,12 +12,17 @@ from lanefold._library import ops
 from lanefold._programs.expressions import Function, Number
 from lanefold._programs.identity import check_identity
 from lanefold._programs.source import Program, map_program, monoid_program
-from lanefold._table import OPERATORS
+from lanefold._table import OPERATORS, Operator
 
 Change = Tensor | None  # a gradient or a tangent, with None for zero
 
 _programs: dict[object, Program] = {}
 _run, _run_into = ops._run_program.default, ops._run_program.out
+
+
+def shard_step(step: str, row: Operator) -> Any:
+    """A row's "fold" or "merge". See csrc/ops/shards.h."""
+    return getattr(getattr(ops, f"_{step}_{row.name}"), row.overload or "default")
 
 
 @dataclass(slots=True)
@@ -44,6 +49,8 @@ class Call:
     dim: Sequence[int] | None
     keepdim: bool
     options: dict[str, Any]  # keywords of torch.ops.lanefold._run_program
+    # For one shard of a built-in reduction, the keywords of the merge that gives its derivatives.
+    merge: dict[str, Any] | None = None
 
     def is_masked(self, operands: Operands) -> bool:
         assert self.combine is not None
@@ -76,7 +83,7 @@ class Call:
         program = self._program(operands, drops_nan)
         numbers: Any = program.numbers and [self.numbers[k] for k in program.numbers]
         identity: Sequence[Number] | str = self.identity
-        run = _run
+        run = ops._run_program.shard if "gathered" in options else _run
         if torch.compiler.is_exporting():  # which has no `outs`
             run = ops._run_program.text
             numbers, identity = json.dumps(numbers), json.dumps(identity)

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanefold._programs.call import Call, Change, Fold, Operands
+from lanefold._programs.call import Call, Change, Fold, Operands, shard_step
 from lanefold._programs.chain_rule import elementwise, total, with_care
 from lanefold._programs.expressions import Expr, Function, leaves, slopes, substitute, widened
 from lanefold._programs.source import rounded
 from lanefold._programs.transforms import split_duals
 from lanefold._table import OPERATORS
 from lanefold._transfer import to_device
+
+# How many mapped elements a shard's forward pass stores at once, if it has lines enough to cut.
+_MOST_STORED = 1 << 18
 
 
 def built_in(
@@ -72,9 +75,10 @@ class MapDerivatives:
         # An extreme, though, must compare the elements with the initial value in their own dtype.
         self.dtype = call.map.dtypes[0] if self.row.selects else widened(call.map.dtypes[0])
         self.options = {k: widened(x) if k == "dtype" else x for k, x in call.options.items()}
+        self.options.pop("gathered", None)
 
-    def _mapped(self) -> Tensor:
-        [expr], xs = rounded(self.map), self.operands.inputs
+    def _mapped(self, xs: Sequence[Tensor]) -> Tensor:
+        [expr] = rounded(self.map)
         return elementwise(
             expr, lambda k: xs[k].to(widened(xs[k].dtype)), self.call.numbers, self.device
         )
@@ -82,17 +86,53 @@ class MapDerivatives:
     def _reduced(self, mapped: Tensor, initial: Tensor | None = None) -> list[Tensor]:
         options = {"where": self.operands.flags, "offsets": self.operands.offsets, **self.options}
         call = self.call
-        return built_in(call.op, mapped, call.dim, call.keepdim, initial=initial, **options)
+        if call.merge is None:
+            return built_in(call.op, mapped, call.dim, call.keepdim, initial=initial, **options)
+        seeded = {} if initial is None else {"initial": initial}
+        return self._step("merge", mapped, **seeded, **options, **call.merge)[:-1]
+
+    def _step(self, step: str, mapped: Tensor, **options: Any) -> list[Tensor]:
+        dims = {"dim": self.call.dim, "keepdim": self.call.keepdim}
+        return list(shard_step(step, self.row)(mapped, **dims, **options))
+
+    def _elements(self, xs: Sequence[Tensor], result: torch.dtype) -> Tensor:
+        """What the built-in reduction is differentiated at, before it is broadcast."""
+        # If the mapped tensor is not floating, only the initial value has a gradient.
+        dtype = self.dtype if self.dtype.is_floating_point else widened(result)
+        return (torch.zeros((), device=self.device) if self.linear else self._mapped(xs)).to(dtype)
+
+    @torch.no_grad()
+    def fold_shard(self, dims: Sequence[int], result: torch.dtype) -> list[Tensor]:
+        """What the ranks must gather for `Call.merge`. `dims` are the folded ones, rising from 0.
+
+        A kernel may round the map otherwise than torch does, and the slopes need the states of the
+        very elements that `gradients` will have. So this maps those too, a few lines at a time.
+        """
+        kept = [d for d in range(len(self.shape)) if d not in dims]
+        cut = max(kept, key=self.shape.__getitem__, default=0)
+        count = 1 if self.linear or not kept else 1 + self.shape.numel() // _MOST_STORED
+        masks = [] if self.operands.flags is None else [self.operands.flags]
+        tensors = torch.broadcast_tensors(*self.operands.inputs, *masks)
+        pieces = []
+        for xs in zip(*(x.chunk(count, cut) for x in tensors), strict=True):
+            mapped, where = (
+                self._elements(xs, result).expand(xs[0].shape),
+                xs[-1] if masks else None,
+            )
+            pieces.append(self._step("fold", mapped, where=where, summarises=True, **self.options))
+        if len(pieces) == 1:
+            return pieces[0]
+        states, lengths, *summaries = zip(*pieces, strict=True)
+        state = torch.cat(states, cut if self.call.keepdim else kept.index(cut))
+        return [state, lengths[0], *(torch.cat(parts, cut) for parts in summaries)]
 
     def gradients(self, gradients: Sequence[Change], wanted: Sequence[bool]) -> list[Change]:
         """Those of the inputs that are wanted, then that of any initial value, to be summed."""
         inputs, initial, shape = self.operands.inputs, self.operands.initial, self.shape
         given = {k: g for k, g in enumerate(gradients) if g is not None}
         like = next(iter(given.values()))
-        # If the mapped tensor is not floating, only the initial value has a gradient.
-        dtype = self.dtype if self.dtype.is_floating_point else widened(like.dtype)
-        mapped = torch.zeros((), device=self.device) if self.linear else self._mapped()
-        variables = [mapped.to(dtype).expand(shape)]
+        mapped = self._elements(inputs, like.dtype)
+        variables = [mapped.expand(shape)]
         if any(wanted[len(inputs) :]):
             seed = to_device(initial[0].to(widened(like.dtype)), self.device)
             variables, initial = [*variables, seed.expand(like.shape)], ()
@@ -123,7 +163,7 @@ class MapDerivatives:
     def tangents(self) -> list[Change]:
         """Those of the results, for operands that are dual."""
         if not self.linear:
-            mapped = self._mapped().to(self.dtype).expand(self.shape)
+            mapped = self._mapped(self.operands.inputs).to(self.dtype).expand(self.shape)
             return split_duals(self._reduced(mapped, *self.operands.initial))[1]
         inputs, steps = split_duals(self.operands.inputs)
         terms = split_duals(self.operands.initial)[1]

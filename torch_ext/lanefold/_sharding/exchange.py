@@ -2,18 +2,16 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lanefold._library import ops
-
-T = TypeVar("T")
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:
@@ -32,12 +30,13 @@ def _unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
-    """Those that share the folded dims: one group, or one for each of several dims of a mesh."""
+    """Those that share the folded dims of one call: a group, or one for each of a mesh's dims."""
 
     groups: Sequence[Any]
-    check: bool
+    unchecked: bool  # whether the ranks have yet to compare their calls
+    call: str = "a call"
 
     def __post_init__(self) -> None:
         if any(dist.get_rank(group) < 0 for group in self.groups):
@@ -71,6 +70,7 @@ class Ranks:
 
     def gather(self, *states: Tensor) -> list[Tensor]:
         """Every rank's states, stacked, with no gradient."""
+        self.compare(states[0].device)
         return _unpack(self.gather_rows(_pack([x.detach()[None] for x in states])), states)
 
     def swap_rows(self, rows: Tensor) -> Tensor:
@@ -83,21 +83,12 @@ class Ranks:
             rows = received.movedim(0, dim)
         return rows.flatten(0, -2)
 
-    def agreed(self, call: str, x: Tensor, work: Callable[[], T]) -> T:
-        """Does this rank's work on its shard. If one rank fails or the calls differ, all raise."""
-        try:
-            if x.dim() == 0:
-                raise ValueError(f"{call}: a 0-d tensor has no dim to shard")
-            result = work()
-        except Exception as error:
-            self._compare(f"{call}, which raised {error!r}", x.device, error)
-            raise
-        self._compare(call, x.device, None)
-        return result
-
-    def _compare(self, call: str, device: torch.device, cause: Exception | None) -> None:
-        if not self.check:
+    def compare(self, device: torch.device, cause: Exception | None = None) -> None:
+        """Raises on every rank if the calls differ, or if only some have failed with `cause`."""
+        if not self.unchecked:
             return
+        self.unchecked = False
+        call = self.call if cause is None else f"{self.call}, which raised {cause!r}"
         digest = torch.tensor(
             [list(hashlib.sha256(call.encode()).digest()[:8])], dtype=torch.uint8, device=device
         )
@@ -113,83 +104,79 @@ class Ranks:
         ]
         raise ValueError("\n  ".join(["the shards do not fit together:", *lines])) from cause
 
+    def describe(self, name: str, x: Tensor, dims: Sequence[Any], **others: object) -> None:
+        """Notes what the ranks' calls must have in common. The first of `dims` is sharded."""
+        if not dims or not all(isinstance(dim, int) for dim in dims):
+            raise TypeError(
+                f"{name}(): dim must name the sharded dim, but is {dims[0] if dims else ()}"
+            )
+        if x.dim() == 0:
+            raise ValueError(f"{name}(): a 0-d tensor has no dim to shard")
+        if self.unchecked:
+            dims = [dim + x.dim() if dim < 0 else dim for dim in dims]
+            shape = ", ".join("*" if d == dims[0] else str(size) for d, size in enumerate(x.shape))
+            given = [("x", x), ("dims", dims), *sorted(others.items())]
+            texts = [f"{key} {_text(value)}" for key, value in given if value is not None]
+            self.call = f"{name} over ({shape}) with {', '.join(texts)}"
 
-def describe(name: str, x: Tensor, dims: Sequence[Any], **others: object) -> str:
-    """All of a call that ranks must have in common. The first of `dims` is the sharded one."""
-    if not dims or not all(isinstance(dim, int) for dim in dims):
-        raise TypeError(
-            f"{name}(): dim must name the sharded dim, but is {dims[0] if dims else ()}"
-        )
-    dims = [dim + x.dim() if dim < 0 else dim for dim in dims]
-    shape = ", ".join("*" if d == dims[0] else str(size) for d, size in enumerate(x.shape))
 
-    def text(value: object) -> str:
-        if not isinstance(value, Tensor):
-            return f"= {value}"
-        if needs_gradient(value):
-            return f"of {value.dtype} with grad"
-        return f"of {value.dtype}" + (
-            f" = {value.item()}" if value.dim() == 0 and value.is_cpu else ""
-        )
-
-    given = [f"{key} {text(value)}" for key, value in sorted(others.items()) if value is not None]
-    return f"{name} over ({shape}) with {', '.join([f'x {text(x)}', f'dims = {dims}', *given])}"
+def _text(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return f"= {value}"
+    if needs_gradient(value):
+        return f"of {value.dtype} with grad"
+    return f"of {value.dtype}" + (f" = {value.item()}" if value.dim() == 0 and value.is_cpu else "")
 
 
 def needs_gradient(*values: object) -> bool:
     return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
 
 
-class _Gather(torch.autograd.Function):
+class GatherForReduction(torch.autograd.Function):
+    """Every rank's states, stacked. All ranks get the same gradient, so none is exchanged."""
+
     @staticmethod
-    def forward(ctx: Any, ranks: Ranks, initial: int | None, *states: Tensor) -> tuple[Tensor, ...]:
-        ctx.ranks, ctx.initial = ranks, initial
-        gathered = [
-            *(x.clone() for x in states[: initial or 0]),
-            *ranks.gather(*states[initial or 0 :]),
-        ]
-        ctx.mark_non_differentiable(*(x for x in gathered if not x.is_floating_point()))
-        return tuple(gathered)
+    def forward(ctx: Any, ranks: Ranks, *states: Tensor) -> tuple[Tensor, ...]:
+        ctx.rank = ranks.rank
+        return tuple(ranks.gather(*states))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("a fold along a sharded dim does not take create_graph=True")
-        wanted = ctx.needs_input_grad[2:]
-        if ctx.initial is None:
-            found = [g[ctx.ranks.rank] for g in compress(gradients, wanted)]
-        else:
-            # Each rank has used the states of others, and so has a part of their gradients.
-            count = ctx.initial
-            rows = [g.expand(ctx.ranks.size, *g.shape) for g in gradients[:count]]
-            sent = [*compress([*rows, *gradients[count:]], wanted)]
-            received = _unpack(ctx.ranks.swap_rows(_pack(sent)), [g[0] for g in sent])
-            found = [ops.sum(parts, 0) for parts in received]
-        return None, None, *(found.pop(0) if want else None for want in wanted)
+        _refuse_graph()
+        return None, *(g[ctx.rank] for g in gradients)
 
 
-_gather: Any = _Gather.apply
+class GatherForScan(torch.autograd.Function):
+    """The first `count` tensors are initial values, which pass through, and the rest are stacked.
 
-
-def gather_for_reduction(ranks: Ranks, states: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Every rank's states, stacked. All ranks get the same gradient, so none is exchanged."""
-    gathered: Sequence[Tensor] = _gather(ranks, None, *states)
-    return gathered
-
-
-def gather_for_scan(
-    ranks: Ranks, initial: Sequence[Tensor], states: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """`initial`, and then the stacked states. Each rank must use the former, and so joins the
-    exchange of the backward pass even if it has no use for any state.
+    Each rank must use the former, and so joins the exchange of the backward pass even if it has no
+    use for any state.
     """
-    gathered: Sequence[Tensor] = _gather(ranks, len(initial), *initial, *states)
-    return gathered
+
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.ranks, ctx.count = ranks, count
+        return *(x.clone() for x in tensors[:count]), *ranks.gather(*tensors[count:])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_graph()
+        # Each rank has used the states of others, and so has a part of their gradients.
+        wanted = ctx.needs_input_grad[2:]
+        rows = [g.expand(ctx.ranks.size, *g.shape) for g in gradients[: ctx.count]]
+        sent = [*compress([*rows, *gradients[ctx.count :]], wanted)]
+        received = _unpack(ctx.ranks.swap_rows(_pack(sent)), [g[0] for g in sent])
+        return None, None, *(ops.sum(received.pop(0), 0) if want else None for want in wanted)
+
+
+def _refuse_graph() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("a fold along a sharded dim does not take create_graph=True")
 
 
 def _gather_by_name(tensors: Sequence[Tensor], groups: Sequence[str]) -> list[Tensor]:
     c10d: Any = dist.distributed_c10d
-    return Ranks([*map(c10d._resolve_process_group, groups)], check=False).gather(*tensors)
+    return Ranks([*map(c10d._resolve_process_group, groups)], False).gather(*tensors)
 
 
 # The scans in csrc/ops/shards.h make their further exchanges through this.

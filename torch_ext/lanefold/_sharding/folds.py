@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from lanefold._calls import as_tensor
-from lanefold._library import ops
+from lanefold._programs.call import shard_step
 from lanefold._sharding import positions
-from lanefold._sharding.exchange import Ranks, describe, needs_gradient
+from lanefold._sharding.exchange import Ranks, needs_gradient
 from lanefold._table import Operator
-
-
-def _step(step: str, row: Operator) -> Any:
-    return getattr(getattr(ops, f"_{step}_{row.name}"), row.overload or "default")
 
 
 def fold(
@@ -34,17 +30,16 @@ def fold(
     if options.get("initial") is not None:
         options = options | {"initial": as_tensor(options["initial"])}
     flags = ("reverse", "exclusive") if row.is_scan else ("keepdim", "ignore_nan")
-    call = describe(row.name, x, dims, **(dict.fromkeys(flags, False) | options))
+    ranks.describe(row.name, x, dims, **(dict.fromkeys(flags, False) | options))
     if row.returns_positions or (row.is_scan and row.selects):
         if row.is_scan:
-            return positions.scan(row, ranks, call, x, dims[0], **options)
-        return positions.reduce(row, ranks, call, x, dims, starts, **options)
+            return positions.scan(row, ranks, x, dims[0], **options)
+        return positions.reduce(row, ranks, x, dims, starts, options)
 
     given = {row.input: x, "dim": dims[0] if row.is_scan else dims, **options}
     detached = {key: v.detach() if isinstance(v, Tensor) else v for key, v in given.items()}
-    summarises = needs_gradient(*given.values())
-    folded = ranks.agreed(call, x, lambda: _step("fold", row)(**detached, summarises=summarises))
-    *results, _ = _step("merge", row)(
+    folded = shard_step("fold", row)(**detached, summarises=needs_gradient(*given.values()))
+    *results, _ = shard_step("merge", row)(
         **given, gathered=ranks.gather(*folded), place=ranks.rank, groups=ranks.names
     )
     return row.packed(results)

@@ -5,14 +5,14 @@ an opaque state. An extreme loses nothing in its results, though, and so those s
 The operator itself merges them, and this file only makes the positions count along the whole dim.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lanefold._library import ops
-from lanefold._sharding.exchange import Ranks, gather_for_reduction, gather_for_scan
+from lanefold._sharding.exchange import GatherForReduction, GatherForScan, Ranks
 from lanefold._table import OPERATORS, Operator, resolve
 from lanefold._transfer import to_device
 
@@ -34,34 +34,35 @@ def _whole_positions(positions: Tensor, sizes: Tensor, starts: Tensor) -> Tensor
 def reduce(
     row: Operator,
     ranks: Ranks,
-    call: str,
     x: Tensor,
     dims: Sequence[int],
     starts: Sequence[int] | None,
-    **options: Any,
+    options: dict[str, Any],
+    fold_shard: Callable[[Operator, Tensor | None], Sequence[Tensor]] | None = None,
 ) -> Any:
-    """The arguments are those of `folds.fold`, with `call` as the ranks compare it."""
-    op = next(r for r in OPERATORS.values() if r.fold == row.fold and r.result_type).plain
+    """The arguments are those of `folds.fold`.
+
+    If `x` only stands for the elements, `fold_shard` reduces them with a given row and mask.
+    """
+    both = next(r for r in OPERATORS.values() if r.fold == row.fold and r.result_type)
     if row.result_type is None:  # which returns only positions
         x = x.detach()
-    if x.numel() == 0 and options.get("where") is None:  # With a mask, no elements give -1.
-        options["where"] = x.new_ones((), dtype=torch.bool)
-
-    def fold_shard() -> tuple[list[int], Sequence[Tensor]]:
-        rising = resolve(row.plain, x, dims, **options).dims
-        box = [[x.shape[d] for d in rising], [starts[d] if starts else 0 for d in rising]]
-        states = op(x, dims, **(options | {"initial": None}))
-        return rising, [*states, to_device(torch.tensor(box), x.device)]
-
-    rising, states = ranks.agreed(call, x, fold_shard)
-    values, positions, boxes = gather_for_reduction(ranks, states)
+    where = options.get("where")
+    if x.numel() == 0 and where is None:  # With a mask, no elements give -1.
+        where = x.new_ones((), dtype=torch.bool)
+    options = options | {"where": where}
+    rising = resolve(row.plain, x, dims, **options).dims
+    box = torch.tensor([[x.shape[d] for d in rising], [starts[d] if starts else 0 for d in rising]])
+    unseeded = options | {"initial": None}
+    states = fold_shard(both, where) if fold_shard else both.plain(x, dims, **unseeded)
+    values, positions, boxes = GatherForReduction.apply(ranks, *states, to_device(box, x.device))
     sizes, begins = boxes.clone().unbind(1)
     if starts is None:
         k = rising.index(dims[0] % x.dim())
         begins[:, k] = ops.cumsum(sizes[:, k], 0, exclusive=True)
     # Of several dims, a later rank may hold an earlier position.
     positions, order = _whole_positions(positions, sizes, begins).sort(dim=0, stable=True)
-    value, winner = op(
+    value, winner = both.plain(
         values.gather(0, order), [0], initial=options.get("initial"), where=positions >= 0
     )
     position = positions.gather(0, winner.clamp_min(0)[None])[0].masked_fill(winner < 0, -1)
@@ -71,7 +72,6 @@ def reduce(
 def scan(
     row: Operator,
     ranks: Ranks,
-    call: str,
     x: Tensor,
     dim: int,
     *,
@@ -83,22 +83,19 @@ def scan(
 ) -> Any:
     """As `reduce`. A row that returns no positions has ``indices=False`` among the options."""
     path = {"reverse": reverse, **options}
-
-    def fold_shard() -> tuple[Tensor, list[Tensor]]:
-        *results, extreme = row.state(x, dim, None, reset, return_state=True, **path)
-        none = x.detach().narrow(dim, 0, 0)
-        first = row.state(none, dim, initial, return_state=True, **path)[-1]
-        states = [extreme]
-        if row.returns_positions:
-            # An empty shard wins only if all before it is the identity, and means the last of that.
-            last = torch.full_like(extreme, reverse - 1, dtype=torch.int64)
-            if x.shape[dim] > 0:
-                last = results[1].select(dim, 0 if reverse else -1)
-            states += [last, last.new_full((), x.shape[dim])]
-        return first, states if reset is None else [*states, ops.any(reset.expand(x.shape), dim)]
-
-    first, states = ranks.agreed(call, x, fold_shard)
-    first, extremes, *gathered = gather_for_scan(ranks, [first], states)
+    *results, extreme = row.state(x, dim, None, reset, return_state=True, **path)
+    first = row.state(x.detach().narrow(dim, 0, 0), dim, initial, return_state=True, **path)[-1]
+    states = [extreme]
+    if row.returns_positions:
+        # An empty shard wins only if all before it is the identity, and means the last of that.
+        last = torch.full_like(extreme, reverse - 1, dtype=torch.int64)
+        if x.shape[dim] > 0:
+            last = results[1].select(dim, 0 if reverse else -1).clone()
+        states += [last, last.new_full((), x.shape[dim])]
+    del results  # They are as large as the shard.
+    if reset is not None:
+        states.append(ops.any(reset.expand(x.shape), dim))
+    first, extremes, *gathered = GatherForScan.apply(ranks, 1, first, *states)
     resets = None if reset is None else ranks.earlier(gathered.pop(), reverse)
     *running, carry = row.state(
         ranks.earlier(extremes, reverse), 0, first, resets, return_state=True, **options
