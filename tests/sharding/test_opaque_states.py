@@ -1,5 +1,7 @@
 """Shards that are folded to opaque states and merged give the whole result, on every back end."""
 
+import math
+
 import lanefold
 import pytest
 import torch
@@ -92,6 +94,16 @@ def test_a_product_keeps_its_range_after_a_head_at_the_end_of_a_vector(place, he
     x[0, place], x[0, place + 1 : place + 9], x[0, 32:40] = head, 2.0**power, 2.0**-power
     shards = by_steps("cumprod", [x], reset=torch.arange(x.shape[1])[None] == place)
     assert shards[0][0][0, -1] == shards[-1][0][0, -1] == x[0, place]
+
+
+@pytest.mark.parametrize("other", [math.nan, math.inf, 2])
+@pytest.mark.parametrize("place", [1, 900])
+def test_a_zero_stops_no_nan_in_the_gradient_of_a_products_initial_value(other, place):
+    x, initial = torch.ones(1, sum(LENGTHS)), torch.ones(1, requires_grad=True)
+    x[0, 0], x[0, place] = 0, other
+    [found] = torch.autograd.grad(by_steps("prod", [x], initial=initial)[0], initial)
+    [expected] = torch.autograd.grad(lanefold.prod(x, 1, initial=initial), initial)
+    torch.testing.assert_close([found, found], [expected, x.prod(1)], equal_nan=True)
 
 
 def test_the_states_of_another_call_are_refused():
