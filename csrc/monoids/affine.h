@@ -17,11 +17,7 @@ LF_FN Pair<V> times_plus(Pair<V> a, Pair<V> b, Pair<V> c) {
 }
 
 template <class V>
-LF_FN V times(V a, V b) {
-  return a * b;
-}
-template <class V>
-LF_FN Pair<V> times(Pair<V> a, Pair<V> b) {
+LF_FN Pair<V> operator*(Pair<V> a, Pair<V> b) {
   return {multiply_add(a.x, b.x, -(a.y * b.y)), multiply_add(a.x, b.y, a.y * b.x)};
 }
 
@@ -58,7 +54,7 @@ struct PlainGain {
   using State = N;
   LF_CONST int kTraits = kSerial;
   static LF_FN N lift(N gain) { return gain; }
-  static LF_FN N combine(N a, N b) { return times(a, b); }
+  static LF_FN N combine(N a, N b) { return a * b; }
   static LF_FN N apply(N gain, N h, N bias) { return times_plus(gain, h, bias); }
   static LF_FN N settled(N /*gain*/) { return number(1, N{}); }
 };
@@ -134,7 +130,7 @@ struct Stepper<Affine<N, I, Gain, kIsAdjoint>> {
   static LF_FN State lift(Item<Element, I> item) {
     const N term = at<kTerm>(item.x);
     if (!kIsAdjoint) return {Gain::lift(gain_of(item)), term};
-    return {Gain::lift(gain_of(item)), choose(item.head != 0, N{}, times(gain_of(item), term))};
+    return {Gain::lift(gain_of(item)), choose(item.head != 0, N{}, gain_of(item) * term)};
   }
   static LF_FN State append(State s, Item<Element, I> item) {
     const State next = lift(item);
@@ -151,7 +147,7 @@ struct Display<Affine<N, I, Gain, true>> {
   static LF_FN typename M::State before(typename M::State s, ItemOf<M> /*item*/) { return s; }
   static LF_FN Results<N> results(typename M::State s, ItemOf<M> item) {
     const N gradient = s.bias + at<kTerm>(item.x);
-    return {gradient, choose(item.head != 0, N{}, times(gradient, conjugate(at<kThird>(item.x))))};
+    return {gradient, choose(item.head != 0, N{}, gradient * conjugate(at<kThird>(item.x)))};
   }
 };
 

@@ -20,14 +20,6 @@ template <class V>
 LF_FN V real_part(Pair<V> z) {
   return z.x;
 }
-template <class V>
-LF_FN V from_real(V x, V /*type*/) {
-  return x;
-}
-template <class V>
-LF_FN Pair<V> from_real(V x, Pair<V> /*type*/) {
-  return {x, V{}};
-}
 
 // fraction x 2^exponent, where N is real or a `Pair`.
 template <class N, class I>
@@ -43,7 +35,7 @@ struct Unbounded {
 
   // Zero times infinity or NaN is zero, as a zero slope requires. The result is not normalised.
   static LF_FN Unbounded product(Unbounded a, Unbounded b) {
-    return {choose(is_zero(a.fraction) || is_zero(b.fraction), N{}, times(a.fraction, b.fraction)),
+    return {choose(is_zero(a.fraction) || is_zero(b.fraction), N{}, a.fraction * b.fraction),
             a.exponent + b.exponent};
   }
 
@@ -130,7 +122,7 @@ struct Display<UnboundedAffine<N, I, kIsAdjoint>> {
     // large that no small factor underflows before it is multiplied by them.
     const U h = U::of(s.bias.fraction, s.bias.exponent);
     const V exponent = is_zero(h.fraction) ? V{} : convert<V>(h.exponent);
-    return {h.fraction, from_real(if_finite(binade(h.fraction), exponent, two_to<V>(24)), N{})};
+    return {h.fraction, number(1, N{}) * if_finite(binade(h.fraction), exponent, two_to<V>(24))};
   }
 };
 

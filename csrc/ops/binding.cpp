@@ -1,18 +1,10 @@
 #include "ops/binding.h"
 
-#include <ATen/OpMathType.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/view_as_real.h>
-#include <ATen/ops/zeros.h>
-
 #include "ops/data_checks.h"
 #include "ops/devices.h"
 
 namespace lanefold::ops {
 namespace {
-
-using at::Tensor;
 
 at::ScalarType element_of(const Call& call) {
   // A gain such as 0.99 must not be rounded to 16 bits.

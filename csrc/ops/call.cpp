@@ -1,15 +1,10 @@
 #include "ops/call.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
-#include <ATen/OpMathType.h>
-#include <ATen/ops/result_type_native.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/WrapDimMinimal.h>
 
 namespace lanefold::ops {
-
-using plan::Fold;
 
 std::optional<plan::Dtype> find_dtype(at::ScalarType type) {
   switch (type) {

@@ -1,17 +1,9 @@
 #include "ops/data_checks.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/OpMathType.h>
-#include <ATen/ops/_assert_async.h>
-#include <ATen/ops/scalar_tensor.h>
-
 #include "ops/devices.h"
 
 namespace lanefold::ops {
 namespace {
-
-using at::Tensor;
-using plan::Fold;
 
 // `untyped_storage().resize_()` frees a tensor's memory and leaves its shape, as FSDP does.
 void check_storage(const Call& call, const Tensor& x, const char* name) {
@@ -44,22 +36,19 @@ void check_storages(const Call& call) {
   for (const Tensor& x : request.application->initials) check_storage(call, x, "initial");
 }
 
-template <class T>
-void check_offsets(const Call& call, const T* offsets) {
-  TORCH_CHECK_VALUE(offsets[0] == 0 && offsets[call.segments] == call.length, call.op.name,
-                    "(): offsets must go from 0 to ", call.length, ", but go from ", offsets[0],
-                    " to ", offsets[call.segments]);
-  const T* const end = offsets + call.segments + 1;
-  const T* const drop = std::is_sorted_until(offsets, end);
-  TORCH_CHECK_VALUE(drop == end, call.op.name, "(): offsets must not decrease, but offsets[",
-                    drop - offsets, "] is ", *drop, " after ", drop[-1]);
-}
-
 void check_offsets(const Call& call) {
   if (call.request.offsets == nullptr || asserts(call.request.input.device())) return;
-  const Tensor offsets = call.request.offsets->cpu().contiguous();
-  offsets.scalar_type() == at::kInt ? check_offsets(call, offsets.const_data_ptr<int32_t>())
-                                    : check_offsets(call, offsets.const_data_ptr<int64_t>());
+  const Tensor on_host = call.request.offsets->cpu().contiguous();
+  AT_DISPATCH_INDEX_TYPES(on_host.scalar_type(), "offsets", [&] {
+    const index_t* const first = on_host.const_data_ptr<index_t>();
+    const index_t* const last = first + call.segments;
+    TORCH_CHECK_VALUE(*first == 0 && *last == call.length, call.op.name,
+                      "(): offsets must go from 0 to ", call.length, ", but go from ", *first,
+                      " to ", *last);
+    const index_t* const drop = std::is_sorted_until(first, last + 1);
+    TORCH_CHECK_VALUE(drop > last, call.op.name, "(): offsets must not decrease, but offsets[",
+                      drop - first, "] is ", *drop, " after ", drop[-1]);
+  });
 }
 
 // The initial values that give the right results once they are clamped to an integer type. Those

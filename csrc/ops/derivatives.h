@@ -5,8 +5,6 @@
 // can leave the range, second derivatives have formulas too; see derivative_operator.h.
 #pragma once
 
-#include <ATen/ATen.h>
-#include <ATen/OpMathType.h>
 #include <c10/util/FunctionRef.h>
 
 #include "ops/operators.h"
@@ -15,22 +13,15 @@
 
 namespace lanefold::ops {
 
-using at::Tensor;
-using plan::Fold;
-
-// One tensor for each differentiable argument: its value, gradient or tangent. Any may be
-// undefined.
-struct Variables {
-  Tensor input;
-  Tensor gain;
-  Tensor initial;
+template <class T>
+struct PerVariable {
+  T input;
+  T gain;
+  T initial;
 };
-
-struct Wanted {
-  bool input;
-  bool gain;
-  bool initial;
-};
+// The value, gradient or tangent of each differentiable argument. Any may be undefined.
+using Variables = PerVariable<Tensor>;
+using Wanted = PerVariable<bool>;
 
 // The tensors of a call.
 struct Point {

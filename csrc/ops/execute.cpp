@@ -1,7 +1,6 @@
 #include "ops/execute.h"
 
 #include <ATen/native/Resize.h>
-#include <ATen/ops/view_as_real.h>
 
 #include "ops/binding.h"
 #include "ops/data_checks.h"
@@ -9,8 +8,6 @@
 
 namespace lanefold::ops {
 namespace {
-
-using at::Tensor;
 
 // Whether `out` must wait for a copy, as writing it could change an element that is still to be
 // read. A scan reads each element before it writes that same place.

@@ -1,7 +1,5 @@
 #include "ops/kernel_check.h"
 
-#include <ATen/core/Tensor.h>
-
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -155,21 +153,16 @@ class Trial {
 gpu::Verdict check_kernels(const Examinee& examinee, const plan::Problem& problem) {
   const plan::KernelSpec& main = plan::main_kernel(examinee.specs);
   const bool has_hard = takes_nan(problem) || (main.monoid().traits & kIndexed) != 0;
-  struct Round {
-    bool applies;
-    bool fills;
-    bool hard;
-  };
-  for (const Round round :
-       {Round{true, true, false}, {has_hard, true, true}, {main.any_team, false, false}}) {
-    if (!round.applies) continue;
+  for (const auto& [applies, fills, hard] :
+       {std::tuple{true, true, false}, {has_hard, true, true}, {main.any_team, false, false}}) {
+    if (!applies) continue;
     // Problems are large, and this may be one of autograd's threads, which have little stack.
-    const auto trial = std::make_unique<Trial>(examinee, problem, round.fills, round.hard);
+    const auto trial = std::make_unique<Trial>(examinee, problem, fills, hard);
     trial->send();
     if (!trial->solve_on_host()) return std::nullopt;
     if (!trial->device_agrees()) {
       return std::string("failed its known-answer check") +
-             (round.hard && takes_nan(problem) ? " on NaN" : "");
+             (hard && takes_nan(problem) ? " on NaN" : "");
     }
   }
   return "";

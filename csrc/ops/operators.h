@@ -4,6 +4,7 @@
 #include <limits>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "plan/types.h"
@@ -53,6 +54,7 @@ struct Operator {
   const char* over_dims = nullptr;
   bool differentiable = true;  // if false, a backward pass through it raises
 
+  std::string key() const { return *overload != 0 ? std::string(name) + "." + overload : name; }
   bool is_public() const { return name[0] != '_'; }
   bool is_scan() const { return plan::job_of(fold) == plan::Job::kScan; }
   // Whether the last result, the state aside, holds positions.

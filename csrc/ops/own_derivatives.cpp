@@ -2,6 +2,7 @@
 // so torch can differentiate, batch and trace them.
 #include <torch/library.h>
 
+#include "ops/nodes.h"
 #include "ops/travel.h"
 
 namespace lanefold::ops {
@@ -84,6 +85,7 @@ TORCH_LIBRARY_FRAGMENT(lanefold, library) {
     library.def(name, function);
     library.impl(name, c10::DispatchKey::FuncTorchBatchedDecomposition, function);
   };
+  define("_conformed", [](const Tensor& g, const Tensor& x) { return conformed(g, Form(x)); });
   define("_careful_product", careful_product);
   define("_matrix_recurrence", matrix_recurrence);
   define("_split_off_state", [](const Tensor& g, int64_t dim, bool reverse) {

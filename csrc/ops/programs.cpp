@@ -1,5 +1,4 @@
 // `_run_program`: a fold with a user's program, which Python has traced and will differentiate.
-#include <ATen/ExpandUtils.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
@@ -13,8 +12,6 @@
 namespace lanefold::ops {
 namespace {
 
-using at::Tensor;
-
 constexpr const char* kRunArguments =
     "(str op, str source, str form, Tensor[] inputs, Scalar[] numbers, int[]? dim, bool keepdim, "
     "Tensor[] initial, Tensor? flags, Tensor? offsets, Scalar[] identity, *, "
@@ -22,20 +19,17 @@ constexpr const char* kRunArguments =
     "bool return_state=False, bool ignore_nan=False, ScalarType? dtype=None, float correction=1, "
     "float ord=2";
 
-std::map<std::string, Operator> operators_by_name() {
-  std::map<std::string, Operator> table{
-      {"scan", {"scan", plan::Fold::kOwnScan, Typing::kOwn, "", {}}},
-      {"reduce", {"reduce", plan::Fold::kOwnReduce, Typing::kOwn, "", {}}}};
-  for (const Operator& op : operators()) {
-    const std::string overload = op.overload;
-    if (!op.is_scan()) table.emplace(op.name + (overload.empty() ? "" : "." + overload), op);
-  }
-  return table;
-}
-
 // "scan", "reduce", or a built-in reduction such as "sum" or "max.dim".
 const Operator& find_operator(const std::string& name) {
-  static const auto& table = *new std::map(operators_by_name());
+  static const auto& table = *[] {
+    auto* rows = new std::map<std::string, Operator>{
+        {"scan", {"scan", Fold::kOwnScan, Typing::kOwn, "", {}}},
+        {"reduce", {"reduce", Fold::kOwnReduce, Typing::kOwn, "", {}}}};
+    for (const Operator& op : operators()) {
+      if (!op.is_scan()) rows->emplace(op.key(), op);
+    }
+    return rows;
+  }();
   return table.at(name);
 }
 
@@ -79,7 +73,7 @@ Tensor stand_in(const Operator& op, const plan::Program& program, at::TensorList
   return one;
 }
 
-void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+void program_kernel(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   const size_t count = handle.schema().arguments().size();
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, count);
   const c10::IValue* next = arguments.begin();
@@ -106,11 +100,7 @@ void run(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   request.flags = tensor();
   request.offsets = tensor();
   const auto identities = scalars();
-  for (bool Options::* const option :
-       {&Options::reverse, &Options::exclusive, &Options::include_initial, &Options::return_state,
-        &Options::ignore_nan}) {
-    request.options.*option = (next++)->toBool();
-  }
+  for (const auto& [name, option] : kOptions) request.options.*option = (next++)->toBool();
   request.dtype = (next++)->toOptional<at::ScalarType>();
   request.correction = (next++)->toDouble();
   request.order = (next++)->toDouble();
@@ -148,12 +138,10 @@ TORCH_LIBRARY_FRAGMENT(lanefold, library) {
   library.def(schema(".out", ", Tensor(a!)[] out").c_str());
   library.def(schema(".shard", ", Tensor[]? gathered, int place=0, str[]? groups=None").c_str());
   for (const char* name : {"_run_program", "_run_program.out", "_run_program.shard"}) {
-    for (const Backend& backend : kBackends) {
-      library.impl(name,
-                   torch::dispatch(backend.key, torch::CppFunction::makeFromBoxedFunction<run>()));
-    }
-    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
-                                       torch::autograd::autogradNotImplementedFallback()));
+    for (const Backend& backend : kBackends)
+      library.impl(name, backend.key, torch::CppFunction::makeFromBoxedFunction<program_kernel>());
+    library.impl(name, c10::DispatchKey::Autograd,
+                 torch::autograd::autogradNotImplementedFallback());
   }
 }
 

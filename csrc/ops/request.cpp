@@ -8,27 +8,10 @@ c10::OperatorHandle find_aten(const std::string& name) {
       ("aten::" + name.substr(0, dot)).c_str(), name.c_str() + std::min(dot + 1, name.size()));
 }
 
-Signature::Signature(const c10::FunctionSchema& schema)
-    : count(schema.arguments().size()),
-      dim(schema.argumentIndexWithName("dim")),
-      keepdim(schema.argumentIndexWithName("keepdim")),
-      dtype(schema.argumentIndexWithName("dtype")),
-      correction(schema.argumentIndexWithName("correction")),
-      unbiased(schema.argumentIndexWithName("unbiased")),
-      order(schema.argumentIndexWithName("ord")),
-      input(schema.argumentIndexWithName("b").value_or(0)),
-      gain(schema.argumentIndexWithName("a")),
-      third(schema.argumentIndexWithName("weight")),
-      flags(
-          schema.argumentIndexWithName(schema.argumentIndexWithName("reset") ? "reset" : "where")),
-      initial(schema.argumentIndexWithName("initial")),
-      offsets(schema.argumentIndexWithName("offsets")),
-      indices(schema.argumentIndexWithName("indices")),
-      is_shard(schema.argumentIndexWithName("summarises") || schema.argumentIndexWithName("place")),
-      gathered(schema.argumentIndexWithName("gathered")) {
+Signature::Signature(c10::FunctionSchema given) : schema(std::move(given)) {
   if (indices && schema.arguments()[*indices].type() != c10::BoolType::get()) indices.reset();
   for (const auto& [name, option] : kOptions) {
-    if (const auto index = schema.argumentIndexWithName(name)) options.emplace_back(*index, option);
+    if (const auto index = find(name)) options.emplace_back(*index, option);
   }
   for (size_t index = 0; index < count; ++index) {
     const c10::AliasInfo* alias = schema.arguments()[index].alias_info();

@@ -1,7 +1,10 @@
 // A call's arguments, read from the dispatcher's stack. Overloads differ only in where they are.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
@@ -9,6 +12,8 @@
 
 namespace lanefold::ops {
 
+using at::Tensor;
+using plan::Fold;
 using Tensors = c10::SmallVector<at::Tensor, 3>;
 
 // The ATen overload with a name such as "sum.dim_IntList".
@@ -78,30 +83,32 @@ struct Request {
 inline bool is_number(const at::Tensor& x) { return x.dim() == 0 && x.is_cpu(); }
 
 struct Signature {
-  explicit Signature(const c10::FunctionSchema& schema);
+  explicit Signature(c10::FunctionSchema given);
 
   Request read(const torch::jit::Stack& stack) const;
   // Replaces the arguments with the results.
   void answer(torch::jit::Stack& stack, Tensors results) const;
+  std::optional<int> find(const char* name) const { return schema.argumentIndexWithName(name); }
 
+  c10::FunctionSchema schema;
   // Where the arguments are, among the last `count` of the stack.
-  size_t count;
+  size_t count = schema.arguments().size();
   c10::SmallVector<int, 2> outs{};
-  std::optional<int> dim;
-  std::optional<int> keepdim;
-  std::optional<int> dtype;
-  std::optional<int> correction;
-  std::optional<int> unbiased;
-  std::optional<int> order;
-  int input;
-  std::optional<int> gain;
-  std::optional<int> third;
-  std::optional<int> flags;
-  std::optional<int> initial;
-  std::optional<int> offsets;
-  std::optional<int> indices;
-  bool is_shard;
-  std::optional<int> gathered;
+  std::optional<int> dim = find("dim");
+  std::optional<int> keepdim = find("keepdim");
+  std::optional<int> dtype = find("dtype");
+  std::optional<int> correction = find("correction");
+  std::optional<int> unbiased = find("unbiased");
+  std::optional<int> order = find("ord");
+  int input = find("b").value_or(0);
+  std::optional<int> gain = find("a");
+  std::optional<int> third = find("weight");
+  std::optional<int> flags = find("reset") ? find("reset") : find("where");
+  std::optional<int> initial = find("initial");
+  std::optional<int> offsets = find("offsets");
+  std::optional<int> indices = find("indices");
+  std::optional<int> gathered = find("gathered");
+  bool is_shard = find("summarises") || gathered;
   c10::SmallVector<std::pair<int, bool Options::*>, 4> options{};
 };
 

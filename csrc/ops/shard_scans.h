@@ -5,14 +5,6 @@
 // next carry times the slope of the state. That is a recurrence over the shards, from the last.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/view_as_complex.h>
-#include <ATen/ops/view_as_real.h>
-#include <ATen/ops/where.h>
-#include <ATen/ops/zeros_like.h>
-
 #include <numbers>
 
 #include "ops/running_product.h"

@@ -1,9 +1,6 @@
 // The derivatives of a sharded reduction whose slopes can leave the range. They need no exchange.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "ops/any_slopes.h"
 #include "ops/state_fields.h"
 

@@ -1,17 +1,14 @@
 #include "ops/shards.h"
 
-#include <ATen/OpMathType.h>
-
 #include "ops/autograd.h"
 #include "ops/binding.h"
 #include "ops/data_checks.h"
 #include "ops/derivatives.h"
 #include "ops/devices.h"
+#include "ops/invocation.h"
 
 namespace lanefold::ops {
 namespace {
-
-using at::Tensor;
 
 // With no data there is no back end, so this has room for the state of any monoid on any of them.
 Tensor state_without_data(const Call& call) {
@@ -69,32 +66,22 @@ Tensor merge_shards(const Call& call, const Tensors& results) {
     scan_from_state(call, results, merged);
     return merged;
   }
-  Request seeded = call.request;
+  Request carried = call.request;
   Tensor carry = carry_of_recurrence(call, shards, states);
-  seeded.initial = &carry;
-  if (seeded.input.numel() > 0) fold(Call(call.op, seeded), results);
+  carried.initial = &carry;
+  if (carried.input.numel() > 0) fold(Call(call.op, carried), results);
   return carry;
 }
 
-class ShardKernel final : public c10::OperatorKernel {
- public:
-  ShardKernel(const Operator& op, const c10::FunctionSchema& schema)
-      : op_(op), signature_(schema) {}
-
-  void operator()(const c10::OperatorHandle& /*handle*/, c10::DispatchKeySet /*keys*/,
-                  torch::jit::Stack* stack) const {
-    const Request request = signature_.read(*stack);
-    const bool merges = request.gathered != nullptr;
-    Tensors results = shard_step(Call(op_, request), !merges && stack->back().toBool());
-    if (merges) return signature_.answer(*stack, std::move(results));
-    torch::jit::drop(*stack, signature_.count);
-    stack->emplace_back(at::TensorList(results).vec());
-  }
-
- private:
-  const Operator& op_;
-  Signature signature_;
-};
+void shard_kernel(const Invocation& invoked) {
+  const auto& [op, signature, handle, keys, stack] = invoked;
+  const Request request = signature.read(stack);
+  if (request.gathered != nullptr)
+    return signature.answer(stack, shard_step(Call(op, request), false));
+  const Tensors folded = shard_step(Call(op, request), stack.back().toBool());
+  torch::jit::drop(stack, signature.count);
+  stack.emplace_back(at::TensorList(folded).vec());
+}
 
 }  // namespace
 
@@ -146,29 +133,23 @@ void define_shard_steps(torch::Library& library, const Operator& op,
   if (!op.is_public() || op.returns_positions() || (op.is_scan() && op.typing == Typing::kInputs))
     return;
   const auto define = [&](const char* step, const char* more, const std::string& returns) {
-    const std::string name = c10::str(step, op.name, *op.overload != 0 ? "." : "", op.overload);
+    const std::string name = step + op.key();
     const c10::FunctionSchema ending =
         torch::schema(c10::str(name, "(*, ", more, ") -> ", returns).c_str());
     std::vector<c10::Argument> arguments = plain.arguments();
     arguments.insert(arguments.end(), ending.arguments().begin(), ending.arguments().end());
     const c10::FunctionSchema schema = ending.cloneWithArguments(std::move(arguments));
     library.def(c10::FunctionSchema(schema));
-    const auto implement = [&](c10::DispatchKey key) {
-      auto kernel = std::make_unique<ShardKernel>(op, schema);
-      library.impl(
-          name.c_str(),
-          torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
-    };
-    for (const Backend& backend : kBackends) implement(backend.key);
-    implement(c10::DispatchKey::Meta);
+    for (const Backend& backend : kBackends)
+      library.impl(name.c_str(), backend.key, boxed(op, schema, shard_kernel));
+    library.impl(name.c_str(), c10::DispatchKey::Meta, boxed(op, schema, shard_kernel));
     return std::pair(name, schema);
   };
   define("_fold_", "bool summarises", "Tensor[]");
   const auto [name, schema] =
       define("_merge_", "Tensor[] gathered, int place, str[] groups",
              op.returns == Returns::kBoth ? "(Tensor, Tensor, Tensor)" : "(Tensor, Tensor)");
-  library.impl(name.c_str(),
-               torch::dispatch(c10::DispatchKey::Autograd, autograd_kernel(op, schema)));
+  library.impl(name.c_str(), c10::DispatchKey::Autograd, autograd_kernel(op, schema));
 }
 
 }  // namespace lanefold::ops

@@ -2,9 +2,6 @@
 // other file knows where a field lies. A state's words have the dtype of its monoid's numbers.
 #pragma once
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/complex.h>
-
 #include <cmath>
 #include <cstddef>
 

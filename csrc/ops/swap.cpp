@@ -2,7 +2,6 @@
 //
 // Registering is not safe beside running calls, so it happens once. After that a flag for each
 // operator and back end says whether to serve.
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <torch/library.h>
 

@@ -1,9 +1,7 @@
 #include "ops/transforms.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/native/Resize.h>
-#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
 #include "ops/call.h"
@@ -12,7 +10,6 @@
 namespace lanefold::ops {
 namespace {
 
-using at::Tensor;
 using torch::jit::Stack;
 
 // Calls another overload of the same operator, with the arguments that are on the stack.

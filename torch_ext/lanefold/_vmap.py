@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 from lanefold._table import OPERATORS, ROWS, resolve
 
@@ -96,7 +95,7 @@ def _derivatives_at_once(op: Any, size: int, kwargs: dict[str, Any], batched: se
 
     results = dict(zip(values, op(**kwargs), strict=True))
     if flattens and "a" in wanted:
-        results["a"] = summed_to(results["a"].reshape(shape), gain.shape).to(gain.dtype)
+        results["a"] = ops._conformed(results["a"].reshape(shape), gain).to(gain.dtype)
     return tuple(x if x is None else x.reshape(given[name].shape) for name, x in results.items())
 
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
-from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 from lanefold._programs.batching import batch_first
 from lanefold._programs.call import Change
@@ -68,7 +67,7 @@ class _Elementwise(torch.autograd.Function):
         xs = ctx.saved_tensors
         terms = _terms(ctx, xs, [g if wanted else None for wanted in ctx.needs_input_grad[2:]])
         pairs = zip(terms, xs, strict=True)
-        return None, None, *(None if t is None else summed_to(t, x.shape) for t, x in pairs)
+        return None, None, *(None if t is None else ops._conformed(t, x) for t, x in pairs)
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:

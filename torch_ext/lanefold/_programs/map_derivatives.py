@@ -88,8 +88,8 @@ class MapDerivatives:
         call = self.call
         if call.merge is None:
             return built_in(call.op, mapped, call.dim, call.keepdim, initial=initial, **options)
-        seeded = {} if initial is None else {"initial": initial}
-        return self._step("merge", mapped, **seeded, **options, **call.merge)[:-1]
+        given = {} if initial is None else {"initial": initial}
+        return self._step("merge", mapped, **given, **options, **call.merge)[:-1]
 
     def _step(self, step: str, mapped: Tensor, **options: Any) -> list[Tensor]:
         dims = {"dim": self.call.dim, "keepdim": self.call.keepdim}
@@ -134,8 +134,8 @@ class MapDerivatives:
         mapped = self._elements(inputs, like.dtype)
         variables = [mapped.expand(shape)]
         if any(wanted[len(inputs) :]):
-            seed = to_device(initial[0].to(widened(like.dtype)), self.device)
-            variables, initial = [*variables, seed.expand(like.shape)], ()
+            first = to_device(initial[0].to(widened(like.dtype)), self.device)
+            variables, initial = [*variables, first.expand(like.shape)], ()
         weight, *of_initial = _pulled_back(
             lambda *xs: [y for k, y in enumerate(self._reduced(*xs, *initial)) if k in given],
             variables,

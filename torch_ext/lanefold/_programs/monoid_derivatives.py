@@ -141,9 +141,9 @@ class MonoidDerivatives:
             kept = self._lined(torch.ones((), dtype=torch.bool, device=self.device))
         if self.route.reset is not None:
             kept = torch.broadcast_tensors(kept, self.route.reset)[0]
-        seed = torch.ones((), dtype=torch.bool, device="cpu") if self.initial else None
+        has_initial = torch.ones((), dtype=torch.bool, device="cpu") if self.initial else None
         found: Tensor = ops.cummax.values(
-            kept, initial=seed, exclusive=True, indices=False, **self.route._asdict()
+            kept, initial=has_initial, exclusive=True, indices=False, **self.route._asdict()
         )
         return found
 
@@ -264,13 +264,13 @@ class MonoidDerivatives:
         """Those of the results and of the last state, for operands that are dual."""
         none: list[Change] = [None] * self.count
         self.fields, steps = split_duals(self.fields)
-        self.initial, seeds = split_duals(self.initial)
+        self.initial, of_initial = split_duals(self.initial)
         gain, in_element = _transposed(cache(self._gain)), _transposed(self._in_element)
         steps = [self._through_element(in_element, i, steps) for i in range(self.count)]
         if self.kept is not None:
             steps = [None if x is None else torch.where(self.kept, x, 0) for x in steps]
         groups = reversed(_groups(self.combine))
-        before, last = self._recur(gain, groups, self.route, (none, steps, seeds or none))
+        before, last = self._recur(gain, groups, self.route, (none, steps, of_initial or none))
 
         def shown(i: int) -> Change:
             if (x := before[i]) is None or (end := last[i]) is None:

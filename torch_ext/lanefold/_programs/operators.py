@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
-from lanefold._broadcasts import summed_to
 from lanefold._library import ops
 from lanefold._programs.batching import fold_batch
 from lanefold._programs.call import Call, Change, Operands
@@ -60,7 +59,7 @@ class _Fold(torch.autograd.Function):
 
         def find(derivatives: Any) -> list[Change]:
             found = zip(derivatives.gradients(gradients, wanted), tensors[2:], wanted, strict=True)
-            return [summed_to(g, x.shape) if w and g is not None else None for g, x, w in found]
+            return [ops._conformed(g, x) if w and g is not None else None for g, x, w in found]
 
         return None, None, None, None, *_derive(ctx, tensors, gradients, find)
 
@@ -118,8 +117,8 @@ def _fake(op: str, source: str, form: str, *args: Any, **options: Any) -> list[T
     by_name = {name: dtype for dtype, name in TYPES.items()}
     shape, dtypes = Operands(inputs).shape(), [by_name[name] for name in form.split("/")[2].split()]
     if not identity:
-        x, seed = inputs[0].new_empty(shape, dtype=dtypes[0]), next(iter(initial), None)
-        return built_in(op, x, dim, keepdim, initial=seed, where=flags, offsets=offsets, **options)
+        x, first = inputs[0].new_empty(shape, dtype=dtypes[0]), next(iter(initial), None)
+        return built_in(op, x, dim, keepdim, initial=first, where=flags, offsets=offsets, **options)
     x, dtypes = inputs[0].new_empty(shape, dtype=torch.float32), dtypes[: len(identity)]
     if op == "reduce":
         [like] = built_in("sum", x, dim, keepdim, offsets=offsets)

@@ -58,10 +58,10 @@ def _by_composing(
     combine = _composition(size, bias[0].dtype, careful)
     maps = [x for row, term in zip(gain, bias, strict=True) for x in (*row, term)]
     # The gains of the initial map reach no bias, so any values do for them.
-    seeds = [x for x in initial for _ in range(size + 1)]
+    initial_maps = [x for x in initial for _ in range(size + 1)]
     results = fold(
         Call("scan", combine, None, (), identity, [route.dim], False, options),
-        Operands(maps, seeds, route.reset, route.offsets),
+        Operands(maps, initial_maps, route.reset, route.offsets),
     )[size :: size + 1]
     return results[:size], results[size:]
 
@@ -80,8 +80,8 @@ def solve(
         # results stand wherever they are finite.
         stands = [x.isfinite() for x in found]
         if torch.is_grad_enabled():  # No NaN may reach a second derivative from the other results.
-            a, b, seed = (x.nan_to_num(0, 0, 0) for x in operands)
-            found = ops.linear_recurrence.state(a, b, initial=seed, **options)
+            a, b, first = (x.nan_to_num(0, 0, 0) for x in operands)
+            found = ops.linear_recurrence.state(a, b, initial=first, **options)
         [before], [last] = _by_composing(gain, bias, initial, route, fold, careful)
         found = [*map(torch.where, stands, found, (before, last))]
     return found[:1], found[1:]

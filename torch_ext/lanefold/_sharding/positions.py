@@ -53,8 +53,8 @@ def reduce(
     options = options | {"where": where}
     rising = resolve(row.plain, x, dims, **options).dims
     box = torch.tensor([[x.shape[d] for d in rising], [starts[d] if starts else 0 for d in rising]])
-    unseeded = options | {"initial": None}
-    states = fold_shard(both, where) if fold_shard else both.plain(x, dims, **unseeded)
+    no_initial = options | {"initial": None}
+    states = fold_shard(both, where) if fold_shard else both.plain(x, dims, **no_initial)
     values, positions, boxes = GatherForReduction.apply(ranks, *states, to_device(box, x.device))
     sizes, begins = boxes.clone().unbind(1)
     if starts is None:
