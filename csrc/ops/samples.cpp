@@ -28,19 +28,23 @@ struct Collection {
 };
 
 std::atomic<bool> active = false;
-Collection& collection = *new Collection;  // which threads may use while the process exits
+
+Collection& collection() {
+  static auto* const instance = new Collection;
+  return *instance;
+}
 
 // Stops sampling, and gives up the samples as (operator, arguments, device, calls).
 void take_samples(const c10::OperatorHandle& /*handle*/, torch::jit::Stack* stack) {
   active = false;
-  const std::scoped_lock lock(collection.mutex);
+  const std::scoped_lock lock(collection().mutex);
   const c10::impl::GenericList taken(c10::AnyType::get());
-  for (auto& [key, sample] : std::exchange(collection.samples, {})) {
+  for (auto& [key, sample] : std::exchange(collection().samples, {})) {
     taken.push_back(c10::ivalue::Tuple::create(
         {sample.op, c10::ivalue::Tuple::create(std::move(sample.arguments)), sample.device,
          sample.calls}));
   }
-  collection.bytes = 0;
+  collection().bytes = 0;
   stack->emplace_back(taken);
 }
 
@@ -56,14 +60,14 @@ void sample(const c10::OperatorHandle& handle, const torch::jit::Stack& stack) {
   const std::string key = c10::str(name, input.sizes(), input.strides(), input.scalar_type(),
                                    input.device(), at::ArrayRef(arguments).slice(1));
 
-  const std::scoped_lock lock(collection.mutex);
-  auto& samples = collection.samples;
+  const std::scoped_lock lock(collection().mutex);
+  auto& samples = collection().samples;
   if (!samples.contains(key)) {
     const auto extent =
         static_cast<int64_t>(at::detail::computeStorageNbytes(input.sizes(), input.strides(), 1));
     const int64_t bytes = extent * input.element_size();
-    if (samples.size() == kMostSamples || collection.bytes + bytes > kMostBytes) return;
-    collection.bytes += bytes;
+    if (samples.size() == kMostSamples || collection().bytes + bytes > kMostBytes) return;
+    collection().bytes += bytes;
     const at::Tensor copy =
         input.as_strided({extent}, {1}).to(at::kCPU, input.scalar_type(), false, true);
     arguments[0] = copy.as_strided(input.sizes(), input.strides());
