@@ -110,7 +110,7 @@ constexpr Job job_of(Fold fold) {
 }
 
 // The number of tensors that a built-in monoid takes.
-template <class M>
+template <class M>  // NOLINTNEXTLINE(bugprone-sizeof-expression): most monoids take one
 inline constexpr int kInputsOf = sizeof(typename Stepper<M>::Element) / sizeof(typename M::Value);
 
 // Calls `visit.template operator()<M, T, fold>()` with the monoid that folds elements of `dtype` on

@@ -106,6 +106,17 @@ def own_operators(mesh_shape):
     with pytest.raises(NotImplementedError, match="return_state does not go with a sharded dim"):
         lanefold.scan(combine, (b, b), 1, identity=identity, return_state=True)
 
+    rows = distribute_tensor(plain, mesh, [Shard(0)] * mesh.ndim, src_data_rank=None)
+    with pytest.raises(RuntimeError, match=r"initial has shape \[2\]"):
+        lanefold.map_reduce(torch.mul, "sum", rows, rows, dim=1, initial=plain[:2, 0])
+    with pytest.raises(RuntimeError, match="out= must have the shapes"):
+        lanefold.map_reduce(torch.mul, "sum", rows, rows, dim=0, out=torch.empty_like(rows))
+    mask = plain[:1] > 1
+    spread_mask = distribute_tensor(mask, mesh, rows.placements, src_data_rank=None)
+    found = lanefold.reduce(combine, (b, b), 1, identity=identity, where=spread_mask)
+    expected = lanefold.reduce(combine, (plain, plain), 1, identity=identity, where=mask)
+    torch.testing.assert_close([x.full_tensor() for x in found], [*expected])
+
 
 @pytest.mark.parametrize("mesh_shape", [(2,), (2, 2)], ids=str)
 def test_own_operators_in_every_placement(mesh_shape):

@@ -85,6 +85,13 @@ def on_the_cpu():
         var(x, **[{}, {"ord": math.inf}][dist.get_rank()])
     with pytest.raises(TypeError, match="takes no keyword 'offsets'"):
         var(x, offsets=torch.tensor([0, 9]))
+    # A rank whose arguments are refused at once must not leave the other waiting.
+    with pytest.raises(ValueError, match=r"rank 1: .*takes no keyword 'offsets'"):
+        var(x, **[{}, {"offsets": torch.tensor([0, 9])}][dist.get_rank()])
+    with pytest.raises(ValueError, match=r"rank 1: .*must be a tensor"):
+        var([x, None][dist.get_rank()])
+    with pytest.raises(ValueError, match=r"rank 1: .*takes no keyword 'ord'"):
+        lanefold.distributed.sum(x, 1, **[{}, {"ord": 1}][dist.get_rank()])
 
 
 def test_values_gradients_exchanges_and_errors_on_the_cpu():

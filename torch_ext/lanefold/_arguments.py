@@ -154,5 +154,5 @@ def published(
     code = template.__code__.replace(co_name=name)
     copy = FunctionType(code, template.__globals__, argdefs=template.__defaults__)
     copy.__qualname__, copy.__doc__, copy.__kwdefaults__ = name, doc, template.__kwdefaults__
-    copy.__annotations__ = template.__annotations__
+    copy.__annotations__ = {key: x for key, x in template.__annotations__.items() if key != "row"}
     return torch_arguments(MethodType(copy, PUBLIC[name]))

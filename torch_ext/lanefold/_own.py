@@ -137,7 +137,7 @@ def _fold(
 ) -> Sequence[Tensor]:
     """`ranks` are those of `lanefold.distributed`."""
     if ranks is not None:
-        return own.fold_across(ranks, call, operands)
+        return own.fold_across(ranks, call, call.with_mask(operands))
     outs = None if out is None else tensors_of(out, "out")
     for x in operands.inputs:
         if type(x) is not Tensor and hasattr(x, "device_mesh"):
@@ -148,6 +148,7 @@ def _fold(
             from lanefold._sharding import dtensors  # which is slow to import
 
             return dtensors.fold_own(call, operands, outs)
+    operands = call.with_mask(operands)
     if not torch.compiler.is_compiling():
         return fold(call, operands, outs)
     tensors = operands.inputs, operands.initial, operands.flags, operands.offsets
@@ -271,15 +272,12 @@ def reduce(
     numbers = numbers + map_numbers
     if check_associative:
         _check_associative(function, mapping, numbers, identity)
-    if where is not None:
-        if (kind := getattr(where, "dtype", type(where))) != torch.bool:
-            raise TypeError(f"where must be a tensor of bool, but is {kind}")
-        inputs = [*inputs, where.expand(Operands(inputs).shape())]
+    if where is not None and (kind := getattr(where, "dtype", type(where))) != torch.bool:
+        raise TypeError(f"where must be a tensor of bool, but is {kind}")
     options = {"ignore_nan": True} if ignore_nan else {}
     call = Call("reduce", function, mapping, numbers, identity, _dims(dim), keepdim, options)
-    results = _fold(
-        call, Operands(inputs, _initial(initial, len(fields)), None, offsets), out, _ranks
-    )
+    operands = Operands(inputs, _initial(initial, len(fields)), where, offsets)
+    results = _fold(call, operands, out, _ranks)
     return tuple(results) if several else results[0]
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from lanefold import _own
 from lanefold._arguments import torch_arguments
@@ -44,16 +45,16 @@ class Sharded(Protocol[_Result]):
         """
 
 
-def _on_ranks(group: Any, check: bool, x: Any, work: Callable[[Ranks], Any]) -> Any:
-    """Does this rank's work on the shard `x`. If one rank fails before the exchange, all raise."""
+def _on_ranks(group: Any, check: bool, args: Any, work: Callable[[Ranks], Any]) -> Any:
+    """Does this rank's work on the shards in `args`. If it fails before the exchange, all raise."""
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_on_ranks)(group, check, x, work)
+        return torch.compiler.disable(_on_ranks)(group, check, args, work)
     ranks = Ranks([group], check)
     try:
         return work(ranks)
     except Exception as error:
-        if isinstance(x, Tensor):
-            ranks.compare(x.device, error)
+        if tensors := [x for x in tree_leaves(args) if isinstance(x, Tensor)]:
+            ranks.compare(tensors[0].device, error)
         raise
 
 
@@ -61,6 +62,16 @@ def _sharded(name: str) -> Any:
     rows = [row for row in OPERATORS.values() if row.name == name]
     keywords = {key for row in rows for key in row.keywords}
     keywords -= {rows[0].input, "offsets", "include_initial"}
+
+    def work(x: Tensor, dim: Dims, options: dict[str, Any], ranks: Ranks) -> Any:
+        if unknown := options.keys() - keywords:
+            raise TypeError(f"lanefold.distributed.{name} takes no keyword {sorted(unknown)[0]!r}")
+        if options.get("indices"):
+            del options["indices"]
+        # Of the rows that share a name, the first serves that takes all the arguments.
+        row = next(row for row in rows if row.keywords >= {"dim", *options})
+        dims = list(dim) if isinstance(dim, Sequence) and not row.is_scan else [dim]
+        return fold(row, ranks, x, dims, options)
 
     def function(
         x: Tensor,
@@ -70,14 +81,7 @@ def _sharded(name: str) -> Any:
         check: bool = True,
         **options: Any,
     ) -> Any:
-        if unknown := options.keys() - keywords:
-            raise TypeError(f"lanefold.distributed.{name} takes no keyword {unknown.pop()!r}")
-        if options.get("indices"):
-            del options["indices"]
-        # Of the rows that share a name, the first serves that takes all the arguments.
-        row = next(row for row in rows if row.keywords >= {"dim", *options})
-        dims = list(dim) if isinstance(dim, Sequence) and not row.is_scan else [dim]
-        return _on_ranks(group, check, x, lambda ranks: fold(row, ranks, x, dims, options))
+        return _on_ranks(group, check, x, lambda ranks: work(x, dim, options, ranks))
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`lanefold.{name}` along a sharded dim. See `Sharded`."
@@ -128,14 +132,14 @@ def linear_recurrence(
     return _recurrence(b, dim, group=group, check=check, a=as_tensor(a), **options)
 
 
-def _of_own(
-    function: Any, args: Any, xs: Any, group: Any, check: bool, options: dict[str, Any]
-) -> Any:
-    if unknown := options.keys() & {"offsets", "include_initial", "return_state", "out"}:
-        name = function.__name__
-        raise TypeError(f"lanefold.distributed.{name} takes no keyword {unknown.pop()!r}")
-    x = _own.tensors_of(xs, "xs")[0]
-    return _on_ranks(group, check, x, lambda ranks: function(*args, **options, _ranks=ranks))
+def _of_own(plain: Any, args: Any, group: Any, check: bool, options: dict[str, Any]) -> Any:
+    def work(ranks: Ranks) -> Any:
+        if unknown := options.keys() & {"offsets", "include_initial", "return_state", "out"}:
+            name = plain.__name__
+            raise TypeError(f"lanefold.distributed.{name} takes no keyword {sorted(unknown)[0]!r}")
+        return plain(*args, **options, _ranks=ranks)
+
+    return _on_ranks(group, check, args, work)
 
 
 @torch_arguments
@@ -149,7 +153,7 @@ def scan(
     **options: Any,
 ) -> Any:
     """`lanefold.scan` along a sharded dim. It needs `identity`, as that does."""
-    return _of_own(_own.scan, (combine, xs, dim), xs, group, check, options)
+    return _of_own(_own.scan, (combine, xs, dim), group, check, options)
 
 
 @torch_arguments
@@ -163,7 +167,7 @@ def reduce(
     **options: Any,
 ) -> Any:
     """`lanefold.reduce` along a sharded dim. It needs `identity`, as that does."""
-    return _of_own(_own.reduce, (combine, xs, dim), xs, group, check, options)
+    return _of_own(_own.reduce, (combine, xs, dim), group, check, options)
 
 
 @torch_arguments
@@ -177,4 +181,4 @@ def map_reduce(
     **options: Any,
 ) -> Any:
     """`lanefold.map_reduce` along a sharded dim. `xs` broadcast to this rank's shard."""
-    return _of_own(_own.map_reduce, (fn, op, *xs), xs, group, check, options | {"dim": dim})
+    return _of_own(_own.map_reduce, (fn, op, *xs), group, check, options | {"dim": dim})

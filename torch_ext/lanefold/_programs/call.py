@@ -52,6 +52,13 @@ class Call:
     # For one shard of a built-in reduction, the keywords of the merge that gives its derivatives.
     merge: dict[str, Any] | None = None
 
+    def with_mask(self, operands: Operands) -> Operands:
+        """A reduction with a user's monoid takes `where` as one more input."""
+        if self.op != "reduce" or operands.flags is None:
+            return operands
+        inputs = [*operands.inputs, operands.flags.expand(operands.shape())]
+        return Operands(inputs, operands.initial, None, operands.offsets)
+
     def is_masked(self, operands: Operands) -> bool:
         assert self.combine is not None
         return len(operands.inputs) > len(self.map.inputs if self.map else self.combine.dtypes)

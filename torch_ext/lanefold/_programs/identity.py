@@ -58,13 +58,8 @@ def check_identity(
             if len(wrong) > (0 if strict else finite.sum() / 2) and (
                 len(wrong) == finite.sum() or holds_on_every_sample(combine, numbers)
             ):
-                given, before, after = (
-                    values[0] if len(values) == 1 else tuple(values)
-                    for values in (
-                        identity,
-                        *([field[wrong[0]].item() for field in z] for z in (x, y)),
-                    )
-                )
+                shown = identity, *([field[wrong[0]].item() for field in z] for z in (x, y))
+                given, before, after = (row[0] if len(row) == 1 else tuple(row) for row in shown)
                 raise ValueError(
                     f"{given} is not the identity: for x = {before}, combine({side}) is {after}"
                 )

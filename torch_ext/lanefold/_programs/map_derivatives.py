@@ -115,10 +115,8 @@ class MapDerivatives:
         tensors = torch.broadcast_tensors(*self.operands.inputs, *masks)
         pieces = []
         for xs in zip(*(x.chunk(count, cut) for x in tensors), strict=True):
-            mapped, where = (
-                self._elements(xs, result).expand(xs[0].shape),
-                xs[-1] if masks else None,
-            )
+            mapped = self._elements(xs, result).expand(xs[0].shape)
+            where = xs[-1] if masks else None
             pieces.append(self._step("fold", mapped, where=where, summarises=True, **self.options))
         if len(pieces) == 1:
             return pieces[0]

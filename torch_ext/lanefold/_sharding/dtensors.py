@@ -102,19 +102,19 @@ class _Layout:
         """The results as DTensors. The first `scanned` are a scan's, and the rest are ends."""
         wholes: list[Tensor] = []
         for k, x in enumerate(results):
-            like = torch.empty(
-                self.call.shape if k < scanned else self.call.end_shape, device="meta"
-            )
+            shape = self.call.shape if k < scanned else self.call.end_shape
+            like = torch.empty(shape, device="meta")
             placements = _placements(self.sharding if k < scanned else self.of_ends)
-            wholes.append(
-                DTensor.from_local(x, self.mesh, placements, shape=like.shape, stride=like.stride())
-            )
+            form: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+            wholes.append(DTensor.from_local(x, self.mesh, placements, **form))
         return wholes
 
 
 def _copied(outs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
     if needs_gradient(*outs, *results):
         raise RuntimeError("out= has no gradient, but one of the arguments requires grad")
+    if (found := [x.shape for x in outs]) != (shapes := [x.shape for x in results]):
+        raise RuntimeError(f"out= must have the shapes {shapes}, but has {found}")
     return list(map(Tensor.copy_, outs, results))
 
 
@@ -150,14 +150,13 @@ def fold_own(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> S
     shape = torch.broadcast_shapes(*(x.shape for x in inputs))
     # A built-in operator has the same dims and shapes, and checks the tensors that broadcast.
     x = torch.empty((), device=inputs[0].device).expand(shape)
-    flags = "reset" if is_scan else "where"
-    given: dict[str, Any] = {"offsets": operands.offsets, flags: operands.flags}
+    op = OPERATORS["sum" if call.combine else call.op].plain
+    given: dict[str, Any] = {"dim": call.dim, "keepdim": call.keepdim, "where": operands.flags}
     if is_scan:
+        op, given = ops.cumsum.state, {"dim": call.dim and call.dim[0], "reset": operands.flags}
         given |= call.options | {"return_state": True}
-        resolved = resolve(ops.cumsum.state, x, call.dim and call.dim[0], **given)
-    else:
-        row = OPERATORS["sum" if call.combine else call.op]
-        resolved = resolve(row.plain, x, dim=call.dim, keepdim=call.keepdim, **given)
+    for initial in [{"initial": value} for value in operands.initial] or [{}]:
+        resolved = resolve(op, x, offsets=operands.offsets, **given, **initial)
 
     sharding = _sharding(inputs, shape)
     layout = _Layout(mesh, shape, sharding, resolved)
@@ -173,11 +172,13 @@ def fold_own(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> S
         layout.local(operands.offsets, "offsets"),
     )
     if first is None:
-        results = fold(call, local)
+        results = fold(call, call.with_mask(local))
     else:
         ranks = layout.ranks(call.op, is_scan, call.options | {"offsets": operands.offsets})
         dims = [first, *(d for d in resolved.dims if d != first)]
-        results = fold_across(ranks, replace(call, dim=dims), local, layout.starts())
+        results = fold_across(
+            ranks, replace(call, dim=dims), call.with_mask(local), layout.starts()
+        )
     count = len(inputs) if is_scan else len(results)
     results = layout.whole(results, count * is_scan)
     if not outs:

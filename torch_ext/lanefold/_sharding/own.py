@@ -29,9 +29,8 @@ from lanefold._table import OPERATORS, Operator, resolve
 def _widened(combine: Function) -> Function:
     """`combine` with its 16-bit fields as float32, so that no partial result is rounded."""
     dtypes = tuple(map(widened, combine.dtypes))
-    return (
-        combine if dtypes == combine.dtypes else replace(combine, inputs=dtypes * 2, dtypes=dtypes)
-    )
+    wide = replace(combine, inputs=dtypes * 2, dtypes=dtypes)
+    return combine if dtypes == combine.dtypes else wide
 
 
 @cache
@@ -97,12 +96,9 @@ def _reduce(ranks: Ranks, call: Call, operands: Operands, dims: Sequence[int]) -
     states = fold(wide, Operands(inputs))
     where = inputs[-1] if call.is_masked(operands) else None
     if call.options.get("ignore_nan"):
-        tests = Call(
-            "any", None, is_number, call.numbers[call.combine.numbers :], (), inner, True, {}
-        )
-        [found] = tests.run(
-            Operands([x.detach() for x in inputs[: len(is_number.inputs)]], (), where)
-        )
+        numbers = call.numbers[call.combine.numbers :]
+        tested = Operands([x.detach() for x in inputs[: len(is_number.inputs)]], (), where)
+        [found] = Call("any", None, is_number, numbers, (), inner, True, {}).run(tested)
     elif where is not None:
         found = ops.any(where, inner, True)
     else:
