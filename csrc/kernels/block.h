@@ -205,7 +205,7 @@ using Welford = lanefold::Welford<T, i32, false>;
 // A built-in monoid's state for one element.
 template <class M>
 LF_FN typename M::State lift(typename M::Value x, typename M::Index position = 0) {
-  return Stepper<M>::lift({x, position, {}, {}, 1, 0, {}});
+  return Stepper<M>::lift({x, position, 1, 0, {}});
 }
 
 // The results of a built-in monoid's state. A variance is divided by `freedom`.

@@ -118,7 +118,7 @@ struct EmulatorArgument {
 template <class T>
 struct EmulatorArgument<T*> {
   EMULATOR_UNWATCHED T* of(void* const* buffers, int k) {
-    return static_cast<T*>(buffers[__is_same(T, unsigned long) ? 7 : k]);
+    return static_cast<T*>(buffers[__is_same(T, unsigned long) ? 9 : k]);
   }
 };
 

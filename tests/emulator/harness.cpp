@@ -61,9 +61,10 @@ EMULATOR_API const char* emulator_run_source(Watcher* runtime, const char* sourc
                                              i64 blocks, int threads, const gpu::Buffer* buffers,
                                              bool bare) {
   return attempt([&] {
+    constexpr size_t kBuffers = 10;  // nine tensors and scratch, as in native.py
     const std::array<i64, 1> arguments{};
     runtime->launch(runtime->build(std::string(bare ? "" : runtime->library()) + source, name),
-                    blocks, threads, {buffers, lanefold::kMoreInputs + 1}, arguments, nullptr);
+                    blocks, threads, {buffers, kBuffers}, arguments, nullptr);
   });
 }
 

@@ -38,7 +38,7 @@ class Buffer(Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_int64), ("tensor", c_void_p))
 
 
-Buffers = Buffer * 8
+Buffers = Buffer * 10
 Report = CFUNCTYPE(None, c_char_p, c_char_p, c_int64, c_int, c_int64, POINTER(c_int64 * 6))
 HostCompiler = CFUNCTYPE(c_bool, c_char_p, c_char_p, c_char_p, c_char_p)
 host_compiler = HostCompiler(lambda *texts: compiler.compile_kernel(*(t.decode() for t in texts)))
