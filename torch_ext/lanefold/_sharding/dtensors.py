@@ -112,7 +112,7 @@ class _Layout:
 
 def _copied(outs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
     if needs_gradient(*outs, *results):
-        raise RuntimeError("out= has no gradient, but one of the arguments requires grad")
+        raise RuntimeError("out= has no automatic differentiation, but an argument requires grad")
     if (found := [x.shape for x in outs]) != (shapes := [x.shape for x in results]):
         raise RuntimeError(f"out= must have the shapes {shapes}, but has {found}")
     return list(map(Tensor.copy_, outs, results))
