@@ -38,9 +38,8 @@ std::string port(const plan::KernelSpec& spec, Operand operand) {
          ((spec.ahead >> operand & 1) != 0 ? ", true>" : ">");
 }
 
-// Merging opaque states reads no element, and so needs no program.
 bool takes_program(const plan::KernelSpec& spec) {
-  return (spec.program != nullptr || spec.inputs > 1) && spec.kernel != plan::Kernel::kMergeStates;
+  return spec.program != nullptr || spec.inputs > 1;
 }
 
 // See kernels/program.h.
@@ -67,7 +66,7 @@ std::string entry_source(const plan::KernelSpec& spec) {
   std::ostringstream out;
   out.imbue(std::locale::classic());
   const plan::Program* program = spec.program;
-  out << std::boolalpha << (program != nullptr || takes_program(spec) ? kProgramLibrary : "")
+  out << std::boolalpha << (takes_program(spec) ? kProgramLibrary : "")
       << "using namespace lanefold;\n"
       << (program != nullptr ? program->source : "") << "struct Config {\n";
   const auto alias = [&](const std::string& alias, const std::string& type) {

@@ -148,6 +148,7 @@ class Binding {
     }
     problem_.opaque |= 1U << kInput;
     problem_.lead = kInput;
+    problem_.inputs = 1;
     // A merge maps nothing, but on the CPU a program decides how wide the states are.
     if (!runs_on_host(call_.request.input.device())) problem_.program = nullptr;
     const auto [shape, options] = form_of_states();

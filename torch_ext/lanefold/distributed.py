@@ -58,14 +58,18 @@ def _on_ranks(group: Any, check: bool, args: Any, work: Callable[[Ranks], Any]) 
         raise
 
 
+def _refuse(name: str, keywords: set[str]) -> None:
+    if keywords:
+        raise TypeError(f"lanefold.distributed.{name} takes no keyword {sorted(keywords)[0]!r}")
+
+
 def _sharded(name: str) -> Any:
     rows = [row for row in OPERATORS.values() if row.name == name]
     keywords = {key for row in rows for key in row.keywords}
     keywords -= {rows[0].input, "offsets", "include_initial"}
 
     def work(x: Tensor, dim: Dims, options: dict[str, Any], ranks: Ranks) -> Any:
-        if unknown := options.keys() - keywords:
-            raise TypeError(f"lanefold.distributed.{name} takes no keyword {sorted(unknown)[0]!r}")
+        _refuse(name, options.keys() - keywords)
         if options.get("indices"):
             del options["indices"]
         # Of the rows that share a name, the first serves that takes all the arguments.
@@ -134,9 +138,9 @@ def linear_recurrence(
 
 def _of_own(plain: Any, args: Any, group: Any, check: bool, options: dict[str, Any]) -> Any:
     def work(ranks: Ranks) -> Any:
-        if unknown := options.keys() & {"offsets", "include_initial", "return_state", "out"}:
-            name = plain.__name__
-            raise TypeError(f"lanefold.distributed.{name} takes no keyword {sorted(unknown)[0]!r}")
+        _refuse(
+            plain.__name__, options.keys() & {"offsets", "include_initial", "return_state", "out"}
+        )
         return plain(*args, **options, _ranks=ranks)
 
     return _on_ranks(group, check, args, work)

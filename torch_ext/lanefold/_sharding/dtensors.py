@@ -171,14 +171,13 @@ def fold_own(call: Call, operands: Operands, outs: Sequence[Tensor] | None) -> S
         layout.local(operands.flags),
         layout.local(operands.offsets, "offsets"),
     )
+    local = call.with_mask(local)
     if first is None:
-        results = fold(call, call.with_mask(local))
+        results = fold(call, local)
     else:
         ranks = layout.ranks(call.op, is_scan, call.options | {"offsets": operands.offsets})
         dims = [first, *(d for d in resolved.dims if d != first)]
-        results = fold_across(
-            ranks, replace(call, dim=dims), call.with_mask(local), layout.starts()
-        )
+        results = fold_across(ranks, replace(call, dim=dims), local, layout.starts())
     count = len(inputs) if is_scan else len(results)
     results = layout.whole(results, count * is_scan)
     if not outs:
